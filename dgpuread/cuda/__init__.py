@@ -1,0 +1,32 @@
+"""The only door to CUDA: streams, memory, copies, and kernel compile and launch.
+
+All work goes on the calling thread's default stream, inside `finishing()`.
+"""
+
+from dgpuread.cuda.driver import device_info, finishing, synchronize, unavailable_reason
+from dgpuread.cuda.kernels import Module, blocks_for
+from dgpuread.cuda.memory import Buffer, budget, copy, empty, fill, zeros
+from dgpuread.cuda.prefix_sum import prefix_sum
+from dgpuread.cuda.trace import traced
+from dgpuread.cuda.transfer import download, download_all, pinned_empty, upload
+
+__all__ = [
+    "Buffer",
+    "Module",
+    "blocks_for",
+    "budget",
+    "copy",
+    "device_info",
+    "download",
+    "download_all",
+    "empty",
+    "fill",
+    "finishing",
+    "pinned_empty",
+    "prefix_sum",
+    "synchronize",
+    "traced",
+    "unavailable_reason",
+    "upload",
+    "zeros",
+]

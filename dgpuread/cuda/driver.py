@@ -1,0 +1,164 @@
+"""The CUDA driver API, through ctypes: the context, the per-thread stream, and errors.
+
+A process uses one GPU, the first that CUDA_VISIBLE_DEVICES shows, through its primary context, which CuPy, PyTorch
+and cuDF share. Nothing here runs at import.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from dgpuread.errors import DeviceError, OutOfMemoryError
+
+LIBRARY = "libcuda.so.1"
+STREAM = 2  # CU_STREAM_PER_THREAD: the same handle on every thread, and a different stream on each
+OLDEST_DRIVER = 12000
+OLDEST_ARCHITECTURE = 75
+
+_OUT_OF_MEMORY = 2
+_MULTIPROCESSOR_COUNT, _L2_SIZE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 38, 75, 76
+
+# These return in microseconds. Giving up the GIL for so short a call costs a wait of milliseconds to get it back.
+_KEEP_THE_GIL = frozenset(
+    {
+        "cuCtxSetCurrent",
+        "cuEventRecord",
+        "cuLaunchKernel",
+        "cuMemAllocFromPoolAsync",
+        "cuMemFreeAsync",
+        "cuMemcpyDtoDAsync_v2",
+        "cuMemcpyDtoHAsync_v2",
+        "cuMemcpyHtoDAsync_v2",
+        "cuMemsetD8Async",
+        "cuStreamWaitEvent",
+    }
+)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    architecture: int  # 90 for sm_90
+    memory: int
+    multiprocessors: int
+    l2_bytes: int
+    driver_version: int  # 13000 for CUDA 13.0
+
+
+class _ThreadState(threading.local):
+    depth = 0  # of nested `finishing` blocks
+    waits = 0  # how often this thread has waited for its stream
+
+
+thread = _ThreadState()
+
+
+@functools.cache
+def function(name: str) -> Any:
+    """The driver's entry point `name`, or None when this driver is too old to have it."""
+    library = ctypes.PyDLL(LIBRARY) if name in _KEEP_THE_GIL else ctypes.CDLL(LIBRARY)
+    return getattr(library, name, None)
+
+
+def check(name: str, status: int) -> None:
+    """Raise for a `CUresult` other than success."""
+    if not status:
+        return
+    text = c_char_p()
+    function("cuGetErrorString")(status, byref(text))
+    kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
+    raise kind(f"{name} failed: {(text.value or b'unknown error').decode()} (CUDA error {status})")
+
+
+def call(name: str, *args: Any) -> None:
+    """Call the driver. An int is passed as 64 bits, which serves every integer, size, pointer and handle."""
+    check(name, function(name)(*[c_void_p(arg) if type(arg) is int else arg for arg in args]))
+
+
+def query(name: str, *args: Any, kind: Any = c_void_p) -> int:
+    """Call a driver function that returns a value through its first argument."""
+    result = kind()
+    call(name, byref(result), *args)
+    return result.value or 0
+
+
+@functools.cache
+def unavailable_reason() -> str | None:
+    """Why this process cannot use a GPU, or None when it can. Makes no context."""
+    try:
+        function("cuInit")
+    except OSError:
+        return "no NVIDIA driver is installed (libcuda.so.1 was not found); install one that supports CUDA 12 or later"
+    try:
+        info = device_info()
+    except DeviceError as error:
+        return f"the NVIDIA driver offers no GPU: {error}"
+    if info.driver_version < OLDEST_DRIVER:
+        return "the NVIDIA driver is older than CUDA 12; update it"
+    if info.architecture < OLDEST_ARCHITECTURE:
+        return f"the {info.name} is older than Turing (sm_{OLDEST_ARCHITECTURE})"
+    return None
+
+
+@functools.cache
+def device_info() -> DeviceInfo:
+    """Facts about this process's GPU. Makes no context."""
+    call("cuInit", 0)
+    device = query("cuDeviceGet", 0, kind=c_int)
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), device)
+
+    def attribute(code: int) -> int:
+        return query("cuDeviceGetAttribute", code, device, kind=c_int)
+
+    return DeviceInfo(
+        name=name.value.decode(),
+        architecture=10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR),
+        memory=query("cuDeviceTotalMem_v2", device, kind=c_size_t),
+        multiprocessors=attribute(_MULTIPROCESSOR_COUNT),
+        l2_bytes=attribute(_L2_SIZE),
+        driver_version=query("cuDriverGetVersion", kind=c_int),
+    )
+
+
+@functools.cache
+def context() -> int:
+    """The GPU's primary context, made on first use and kept for the life of the process."""
+    if reason := unavailable_reason():
+        raise DeviceError(f"cannot use the GPU: {reason}")
+    return query("cuDevicePrimaryCtxRetain", query("cuDeviceGet", 0, kind=c_int))
+
+
+def bind() -> None:
+    """Make the context current on this thread. Inside `finishing` it already is."""
+    if not thread.depth:
+        call("cuCtxSetCurrent", context())
+
+
+def synchronize() -> None:
+    """Wait for this thread's stream, and for no other."""
+    call("cuStreamSynchronize", STREAM)
+    thread.waits += 1
+
+
+@contextmanager
+def finishing() -> Iterator[None]:
+    """A block, or with `@` a function, that uses the GPU and whose work is done when it is left, on errors too.
+
+    After it any thread may use or drop what the block read or wrote. Only the outermost block waits.
+    """
+    bind()
+    thread.depth += 1
+    try:
+        yield
+    finally:
+        thread.depth -= 1
+        if not thread.depth:
+            synchronize()

@@ -1,0 +1,149 @@
+"""Device memory: buffers from a stream-ordered pool, counted against a budget.
+
+A buffer is allocated on the calling thread's stream and freed on the stream of the thread that drops it last. So it
+may pass to another thread only once the work on it has finished, or with an event that orders the two streams.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from ctypes import byref, c_uint64
+
+from dgpuread.cuda import driver
+from dgpuread.errors import OutOfMemoryError
+
+# With DGPUREAD_POOL=0 each buffer is a cuMemAlloc of its exact size, so that compute-sanitizer sees every overrun.
+POOLED = os.environ.get("DGPUREAD_POOL") != "0"
+
+_PINNED_ALLOCATION, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4
+
+
+class Budget:
+    """How much device memory this process's buffers hold, and may hold."""
+
+    def __init__(self) -> None:
+        self.limit: int | None = None  # None allows all that the GPU has
+        self.in_use = 0
+        self.peak = 0
+        self._lock = threading.RLock()  # the garbage collector may free a buffer while it is held
+
+    def reset_peak(self) -> None:
+        self.peak = self.in_use
+
+    def available(self) -> int:
+        """An upper bound on what can still be allocated: other processes may hold some of it."""
+        return max(0, (self.limit or driver.device_info().memory) - self.in_use)
+
+    def change(self, nbytes: int) -> None:
+        with self._lock:
+            if nbytes > 0 and nbytes > self.available():
+                raise self.exhausted(nbytes)
+            self.in_use += nbytes
+            self.peak = max(self.peak, self.in_use)
+
+    def exhausted(self, nbytes: int) -> OutOfMemoryError:
+        bound = f"the budget is {self.limit:,}" if self.limit else f"the GPU has {driver.device_info().memory:,}"
+        return OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of device memory: {self.in_use:,} in use, {bound}")
+
+
+budget = Budget()
+
+
+class Buffer:
+    """`nbytes` of device memory at address `ptr`, which live as long as `owner` does."""
+
+    __slots__ = ("nbytes", "owner", "ptr")
+
+    def __init__(self, ptr: int, nbytes: int, owner: object = None) -> None:
+        self.ptr = ptr
+        self.nbytes = nbytes
+        self.owner = owner
+
+    def view(self, start: int, nbytes: int | None = None) -> Buffer:
+        """A part of this buffer, by default all from `start` on. It keeps the whole alive."""
+        nbytes = self.nbytes - start if nbytes is None else nbytes
+        if start < 0 or nbytes < 0 or start + nbytes > self.nbytes:
+            raise IndexError(f"{nbytes} bytes from {start} lie outside a buffer of {self.nbytes}")
+        return Buffer(self.ptr + int(start), int(nbytes), self.owner)
+
+    def __reduce__(self) -> str:
+        raise TypeError("a device buffer cannot be pickled")
+
+
+class _Allocation:
+    __slots__ = ("nbytes", "ptr")
+
+    def __init__(self, ptr: int, nbytes: int) -> None:
+        self.ptr = ptr
+        self.nbytes = nbytes
+
+    def __del__(self, exiting=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]
+        if exiting():
+            return
+        budget.change(-self.nbytes)
+        driver.bind()
+        if POOLED:
+            driver.call("cuMemFreeAsync", self.ptr, driver.STREAM)
+        else:
+            driver.call("cuStreamSynchronize", driver.STREAM)
+            driver.call("cuMemFree_v2", self.ptr)
+
+
+@functools.cache
+def _pool() -> int:
+    """A pool that keeps what is freed, since memory fresh from the driver costs milliseconds per gigabyte."""
+    properties = (ctypes.c_int * 22)(_PINNED_ALLOCATION, 0, _ON_DEVICE, 0)  # CUmemPoolProps
+    pool = driver.query("cuMemPoolCreate", properties)
+    driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**64 - 1)))
+    return pool
+
+
+@driver.finishing()
+def release_unused() -> None:
+    """Give the pool's free memory back to the driver, for other libraries and processes."""
+    if POOLED:
+        driver.synchronize()
+        driver.call("cuMemPoolTrimTo", _pool(), 0)
+
+
+def empty(nbytes: int) -> Buffer:
+    """Uninitialised device memory. Kernels may rely on alignment to any power of two up to 16 that divides its size."""
+    nbytes = int(nbytes)
+    if nbytes < 0:
+        raise ValueError(f"cannot allocate {nbytes} bytes")
+    if not nbytes:
+        return Buffer(0, 0)
+    driver.bind()
+    budget.change(nbytes)
+    try:
+        if POOLED:
+            ptr = driver.query("cuMemAllocFromPoolAsync", nbytes, _pool(), driver.STREAM)
+        else:
+            ptr = driver.query("cuMemAlloc_v2", nbytes)
+    except OutOfMemoryError:
+        budget.change(-nbytes)
+        raise budget.exhausted(nbytes) from None
+    return Buffer(ptr, nbytes, _Allocation(ptr, nbytes))
+
+
+def fill(buffer: Buffer, byte: int) -> Buffer:
+    """Set every byte of `buffer`, and return it."""
+    if buffer.nbytes:
+        driver.call("cuMemsetD8Async", buffer.ptr, byte, buffer.nbytes, driver.STREAM)
+    return buffer
+
+
+def zeros(nbytes: int) -> Buffer:
+    return fill(empty(nbytes), 0)
+
+
+def copy(source: Buffer, target: Buffer | None = None) -> Buffer:
+    """Copy `source` to the start of `target`, by default a new buffer, and return that."""
+    target = empty(source.nbytes) if target is None else target
+    if source.nbytes:
+        driver.call("cuMemcpyDtoDAsync_v2", target.view(0, source.nbytes).ptr, source.ptr, source.nbytes, driver.STREAM)
+    return target

@@ -1,0 +1,1 @@
+"""Pages in device memory to columns: codecs, levels, values and nesting. No I/O."""

@@ -1,0 +1,1 @@
+"""Datasets and the hybrid scan: prune, fetch, decode and filter."""

@@ -1,0 +1,6 @@
+"""Runs at the start of each Python process that an emulated one starts."""
+
+from tests import emulator
+
+if emulator.active():
+    emulator.install()
