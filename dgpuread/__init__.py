@@ -1,6 +1,7 @@
 """A Dask-distributed multi-GPU Parquet reader. The names in `__all__` are public; all else is private."""
 
 from dgpuread.errors import CorruptFileError, DeviceError, Error, OutOfMemoryError, SchemaError, UnsupportedError
+from dgpuread.ops.expressions import col, lit
 from dgpuread.ops.table import Column, Table
 from dgpuread.table.stats import ScanStats
 
@@ -14,4 +15,6 @@ __all__ = [
     "SchemaError",
     "Table",
     "UnsupportedError",
+    "col",
+    "lit",
 ]
