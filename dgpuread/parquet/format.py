@@ -2,6 +2,8 @@
 
 import enum
 
+MAGIC = b"PAR1"
+
 
 class Physical(enum.IntEnum):
     BOOLEAN = 0
@@ -12,6 +14,12 @@ class Physical(enum.IntEnum):
     DOUBLE = 5
     BYTE_ARRAY = 6
     FIXED_LEN_BYTE_ARRAY = 7
+
+
+class Repetition(enum.IntEnum):
+    REQUIRED = 0
+    OPTIONAL = 1
+    REPEATED = 2
 
 
 class Codec(enum.IntEnum):

@@ -1,0 +1,235 @@
+"""The footers of many files as flat arrays of files, row groups and column chunks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dgpuread.errors import CorruptFileError, Error, UnsupportedError
+from dgpuread.parquet.format import MAGIC, Codec, Encoding, PageType
+from dgpuread.parquet.schema import FileSchema, distinct_schemas
+from dgpuread.parquet.thrift import ABSENT, Binary, Bits, Message, Raw, Rows, firsts
+
+TAIL_BYTES = 8  # the footer's length, and MAGIC
+HEAD_BYTES = 64  # enough to tell what a file is when it is not Parquet
+MAX_FOOTER_BYTES = 256 << 20
+MAX_CLAIM = 1 << 40  # rows, values or uncompressed bytes in one column chunk
+ENCRYPTED_MAGIC = b"PARE"
+DICTIONARY_HEADER_BYTES = 100  # more than a dictionary page's header takes
+UNSIZED_BLOOM_BYTES = (1 << 20) + 64  # parquet-mr, which long stated no length, stops at 1 MiB unless told otherwise
+
+
+def _table(*columns: str) -> np.dtype:
+    return np.dtype([(column, "i8") for column in columns])
+
+
+FILE = _table("schema", "first_row_group", "row_groups", "num_rows", "footer_start")
+ROW_GROUP = _table("file", "num_rows", "first_chunk")
+CHUNK = _table("row_group", "start", "size", "uncompressed", "values", "codec", "entry_at", "entry_size")
+_EXTRA_RANGES = ("dictionary", "offset_index", "column_index", "bloom")
+EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")))
+
+# What every read needs of a chunk. The rest is parsed from its entry when it is asked for.
+_CHUNK = {3: {4: "codec", 5: "values", 6: "uncompressed", 7: "size", 9: "data_page", 11: "dictionary_page"}}
+_FOOTER = Message(
+    "the footer",
+    {
+        2: Raw("elements"),
+        3: "num_rows",
+        4: Rows("row_groups", {1: Rows("chunks", Raw("entry", _CHUNK)), 3: "num_rows"}),
+        5: Raw("metadata", Rows("pairs", {1: Binary("key"), 2: Binary("value")})),
+        6: Raw("writer", Binary("created_by")),
+        7: Raw("orders"),
+        8: Raw("encryption"),
+    },
+)
+_EXTRAS = Message(
+    "the footer",
+    {
+        3: {
+            2: Bits("encodings"),
+            9: "data_page",
+            13: Rows("page_kinds", {1: "type", 2: "encoding", 3: "count"}),
+            14: "bloom_start",
+            15: "bloom_size",
+        },
+        4: "offset_index_start",
+        5: "offset_index_size",
+        6: "column_index_start",
+        7: "column_index_size",
+    },
+)
+
+
+@dataclass(frozen=True)
+class Footers:
+    """A leaf's chunk in a row group is `first_chunk + leaf.index`. The chunks of an empty row group have no bytes."""
+
+    data: np.ndarray
+    names: Sequence[str]
+    schemas: list[FileSchema]
+    files: np.ndarray
+    row_groups: np.ndarray
+    chunks: np.ndarray
+
+    def file_of(self, chunks: np.ndarray) -> np.ndarray:
+        return self.row_groups["file"][self.chunks["row_group"][chunks]]
+
+    def rows_of(self, chunks: np.ndarray) -> np.ndarray:
+        return self.row_groups["num_rows"][self.chunks["row_group"][chunks]]
+
+    def namer(self, chunks: np.ndarray) -> Callable[[int], str]:
+        """A function from a position in `chunks` to the name of that chunk's file."""
+        return lambda position: self.names[int(self.file_of(chunks[position]))]
+
+    def parse_entries(self, message: Message, chunks: np.ndarray) -> dict[str, np.ndarray]:
+        """More of what the footer says about these chunks."""
+        starts, sizes = self.chunks["entry_at"][chunks], self.chunks["entry_size"][chunks]
+        return message.parse(self.data, starts, sizes, self.namer(chunks))
+
+    def extras(self, chunks: np.ndarray) -> np.ndarray:
+        """The byte ranges that pruning can use, as EXTRAS, of size 0 where there is none or it lies outside the file.
+
+        A dictionary page is given only if it holds every value of its chunk.
+        """
+        tables = self.parse_entries(_EXTRAS, chunks)
+        found, extras = tables["message"], np.zeros(len(chunks), EXTRAS)
+        limit = self.files["footer_start"][self.file_of(chunks)]
+        first_page = self.chunks["start"][chunks]
+        unsized_bloom = np.minimum(limit - found["bloom_start"], UNSIZED_BLOOM_BYTES)
+        found["bloom_size"] = np.where(found["bloom_size"] == ABSENT, unsized_bloom, found["bloom_size"])
+        for name in _EXTRA_RANGES:
+            if name == "dictionary":
+                start, size = first_page, (found["data_page"] - first_page) * _all_dictionary(tables)
+            else:
+                start, size = found[f"{name}_start"], found[f"{name}_size"]
+            usable = (start >= len(MAGIC)) & (size > 0) & (size <= limit - start)
+            extras[f"{name}_start"], extras[f"{name}_size"] = start * usable, size * usable
+        return extras
+
+
+def _all_dictionary(tables: dict[str, np.ndarray]) -> np.ndarray:
+    chunks, kinds = tables["message"], tables["page_kinds"]
+    is_data = np.isin(kinds["type"], (PageType.DATA_PAGE, PageType.DATA_PAGE_V2)) & (kinds["count"] != 0)
+    is_codes = np.isin(kinds["encoding"], (Encoding.PLAIN_DICTIONARY, Encoding.RLE_DICTIONARY))
+    owner = np.repeat(np.arange(len(chunks)), chunks["page_kinds"])
+    coded, other = (np.bincount(owner[is_data & pick], minlength=len(chunks)) > 0 for pick in (is_codes, ~is_codes))
+    # Without those counts PLAIN may be the dictionary's own encoding or a data page's, so it must not be listed.
+    values = chunks["encodings"] & ~(1 << Encoding.RLE | 1 << Encoding.BIT_PACKED)
+    return np.where(chunks["page_kinds"] > 0, coded & ~other, values == 1 << Encoding.PLAIN_DICTIONARY)
+
+
+def footer_lengths(
+    tails: np.ndarray, file_sizes: np.ndarray, names: Sequence[str], head: Callable[[int], bytes]
+) -> np.ndarray:
+    """The size of each file's footer, from a row of its last TAIL_BYTES.
+
+    `head(i)` gives the first HEAD_BYTES of a file, and is called only to say what is wrong with it.
+    """
+    words = np.ascontiguousarray(tails).reshape(-1, TAIL_BYTES).view("<u4")
+    lengths, room = words[:, 0].astype(np.int64), np.asarray(file_sizes) - TAIL_BYTES - len(MAGIC)
+    is_parquet = (room >= 0) & (words[:, 1] == int.from_bytes(MAGIC, "little"))
+    for file in np.flatnonzero(~is_parquet | (lengths > np.minimum(room, MAX_FOOTER_BYTES))).tolist():
+        name, length = names[file], lengths[file]
+        if not is_parquet[file]:
+            raise _not_parquet(name, bytes(head(file)) if file_sizes[file] else b"")
+        if length > room[file]:
+            raise CorruptFileError(f"{name}: the footer claims {length:,} bytes, in a file of {file_sizes[file]:,}")
+        raise UnsupportedError(f"{name}: the footer has {length:,} bytes, over the limit of {MAX_FOOTER_BYTES:,}")
+    return lengths
+
+
+def _encrypted(name: str) -> Error:
+    return UnsupportedError(f"{name}: the file is encrypted, and Parquet encryption is not supported")
+
+
+def _not_parquet(name: str, head: bytes) -> Error:
+    if head.startswith(ENCRYPTED_MAGIC):
+        return _encrypted(name)
+    if not head:
+        cause = "the file is empty"
+    elif head.startswith(MAGIC):
+        cause = "the file starts as Parquet but has no footer: it was cut short, or is still being written"
+    elif head.startswith(b"version https://git-lfs"):
+        cause = "this is a Git LFS pointer, not the Parquet file itself: run `git lfs pull`"
+    elif not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
+        cause = f"not a Parquet file: it looks like text, such as CSV or JSON, and starts with {head[:32]!r}"
+    else:
+        cause = f"not a Parquet file: it starts with {head[:8]!r} and does not end with {MAGIC!r}"
+    return CorruptFileError(f"{name}: {cause}")
+
+
+def parse_footers(
+    data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, file_sizes: np.ndarray, names: Sequence[str]
+) -> Footers:
+    """The footers that lie at `starts` in `data`, checked against each other's parts and their files' sizes."""
+    tables = _FOOTER.parse(data, starts, lengths, names.__getitem__)
+    found, groups = tables["message"], tables["row_groups"]
+    for file in np.flatnonzero(found["encryption_size"]).tolist():
+        raise _encrypted(names[file])
+    for file in np.flatnonzero((found["elements_size"] == 0) | (found["num_rows"] < 0)).tolist():
+        raise CorruptFileError(f"{names[file]}: the footer is damaged: it lacks a schema or a row count")
+
+    files = np.empty(len(found), FILE)
+    schemas, files["schema"] = distinct_schemas(data, found, tables["pairs"], names)
+    files["first_row_group"], files["row_groups"] = firsts(found["row_groups"]), found["row_groups"]
+    files["footer_start"] = np.asarray(file_sizes) - TAIL_BYTES - lengths
+
+    row_groups = np.empty(len(groups), ROW_GROUP)
+    row_groups["file"] = owner = np.repeat(np.arange(len(files)), found["row_groups"])
+    row_groups["num_rows"], row_groups["first_chunk"] = groups["num_rows"], firsts(groups["chunks"])
+    leaves = np.array([len(schema.leaves) for schema in schemas], np.int64)[files["schema"][owner]]
+    for group in np.flatnonzero((groups["chunks"] != leaves) | _outside(groups["num_rows"], MAX_CLAIM)).tolist():
+        raise CorruptFileError(
+            f"{names[owner[group]]}: a row group claims {groups['num_rows'][group]:,} rows"
+            f" and {groups['chunks'][group]} of the schema's {leaves[group]} columns"
+        )
+    # Some writers leave the file's own count at 0.
+    before = np.concatenate([[0], np.cumsum(groups["num_rows"])])
+    files["num_rows"] = before[files["first_row_group"] + files["row_groups"]] - before[files["first_row_group"]]
+
+    footers = Footers(data, names, schemas, files, row_groups, np.empty(len(tables["chunks"]), CHUNK))
+    _fill_chunks(footers, tables["chunks"], leaves)
+    return footers
+
+
+def _outside(values: np.ndarray, limit: int | np.ndarray) -> np.ndarray:
+    return (values < 0) | (values > limit)
+
+
+def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> None:
+    chunks, groups = footers.chunks, footers.row_groups
+    chunks["row_group"] = np.repeat(np.arange(len(groups)), per_group)
+    for column in ("uncompressed", "values", "codec", "entry_at", "entry_size"):
+        chunks[column] = found[column]
+    rows = np.repeat(groups["num_rows"], per_group)
+    # Writers say "no dictionary" with 0, and some leave out a dictionary's offset and give it as the first data page's.
+    dictionary, first_data = found["dictionary_page"], found["data_page"]
+    start = np.where((dictionary > 0) & (dictionary < first_data), dictionary, first_data)
+    size, room = found["size"].copy(), np.repeat(footers.files["footer_start"][groups["file"]], per_group) - start
+    faults = {
+        "lies outside the file's data": (start < len(MAGIC)) | (size <= 0) | (size > room),
+        "claims fewer values than rows": found["values"] < rows,
+        f"claims a size outside 0 to {MAX_CLAIM:,}": _outside(found["values"] | found["uncompressed"], MAX_CLAIM),
+        "has an unknown codec": _outside(found["codec"], max(Codec)),
+    }
+    for cause, faulty in faults.items():
+        for chunk in np.flatnonzero(faulty & (rows > 0)).tolist():
+            group = chunks["row_group"][chunk]
+            file = groups["file"][group]
+            leaf = footers.schemas[footers.files["schema"][file]].leaves[chunk - groups["first_chunk"][group]]
+            number = group - footers.files["first_row_group"][file]
+            raise CorruptFileError(f"{footers.names[file]}: column {leaf.name!r} of row group {number} {cause}")
+
+    # Old versions left the dictionary page's header out of the size.
+    short = np.array([schema.written_before("parquet-mr", (1, 2, 9)) for schema in footers.schemas], bool)
+    if short.any():
+        padding = DICTIONARY_HEADER_BYTES * np.repeat(short[footers.files["schema"][groups["file"]]], per_group)
+        size = np.minimum(size + padding, room)
+    chunks["start"], chunks["size"] = start, size
+    if not groups["num_rows"].all():
+        for column in ("start", "size", "uncompressed", "values", "codec"):
+            chunks[column][rows == 0] = 0
