@@ -159,6 +159,10 @@ int cuPointerGetAttribute(unsigned* memory_type, int, void* address) {
         return within(pinned, address, 1) ? give(memory_type, 1u) : within(allocations, address, 1) ? give(memory_type, 2u) : 1;
     });
 }
+int cuPointerGetAttributes(unsigned, int* attributes, unsigned** results, void* address) {
+    const int status = cuPointerGetAttribute(results[0], attributes[0], address);
+    return status == INVALID_VALUE ? give(results[0], 0u) : status;
+}
 
 int cuMemsetD8Async(char* target, unsigned char byte, size_t size, void* stream) {
     return enqueue(stream, [=] { check_device(target, size), memset(target, byte, size); });
@@ -171,6 +175,9 @@ int cuMemcpyDtoHAsync_v2(char* target, const char* source, size_t size, void* st
 }
 int cuMemcpyDtoDAsync_v2(char* target, const char* source, size_t size, void* stream) {
     return enqueue(stream, [=] { check_device(source, size), check_device(target, size), memcpy(target, source, size); });
+}
+int cuMemcpyAsync(char* target, const char* source, size_t size, void* stream) {  // only ever towards the device
+    return cuMemcpyHtoDAsync_v2(target, source, size, stream);
 }
 int cuMemcpyDtoH_v2_ptds(char* target, const char* source, size_t size) {
     const int status = cuMemcpyDtoHAsync_v2(target, source, size, reinterpret_cast<void*>(2));

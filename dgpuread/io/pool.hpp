@@ -1,0 +1,134 @@
+// Threads that serve jobs first in, first out. They never touch the interpreter.
+#pragma once
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace dgpuread {
+
+inline std::atomic<int> forks{0};  // a child has none of its parent's threads, and must not wait for them
+inline std::atomic<bool> exiting{false};
+inline std::atomic<int> busy_threads{0};
+
+inline void count_forks() {
+    pthread_atfork(nullptr, nullptr, [] { ++forks, busy_threads = 0; });
+}
+
+// Keeps the threads out of the driver while the process takes it down. The wait is bounded, as a disk may hang.
+inline void halt_threads() {
+    exiting = true;
+    for (int waited = 0; busy_threads && waited < 2000; ++waited) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+// What a job may leave with a thread, for the jobs that follow.
+struct ThreadState {
+    virtual ~ThreadState() = default;
+};
+
+// Items that any thread may take, each once and in order. Its owner waits for the pool before destroying it.
+class Job {
+  public:
+    virtual ~Job() = default;
+    virtual void work(std::unique_ptr<ThreadState>& state) = 0;  // takes items until none is left
+    void cancel() { next_ = items_; }
+
+  protected:
+    bool take(size_t& item) { return !exiting && (item = next_++) < items_; }
+    size_t items_ = 0;
+
+  private:
+    friend class Pool;
+    std::atomic<size_t> next_{0};
+    int holders_ = 0;  // the queue, and each thread at work on it; guarded by the pool's mutex
+};
+
+class Pool {
+  public:
+    explicit Pool(size_t size) : size_(size) {}
+    ~Pool() {
+        std::unique_lock lock(mutex_);
+        stopping_ = true;
+        lock.unlock();
+        queued_.notify_all();
+        for (auto& thread : threads_) thread.join();
+    }
+
+    bool inherited() const { return born_ != forks; }
+
+    void submit(Job& job) {
+        const size_t wanted = std::min(job.items_, size_);
+        if (!wanted) return;
+        std::unique_lock lock(mutex_);
+        while (threads_.size() < size_) threads_.emplace_back([this] { serve(); });
+        queue_.push_back(&job);
+        ++job.holders_;
+        lock.unlock();
+        if (wanted == size_) return queued_.notify_all();
+        for (size_t i = 0; i < wanted; ++i) queued_.notify_one();
+    }
+
+    // Does a job that needs no thread state. The caller works too, so that it never idles behind other jobs.
+    void run(Job& job) {
+        if (job.items_ > 1) submit(job);
+        std::unique_ptr<ThreadState> none;
+        job.work(none);
+        withdraw(job);
+    }
+
+    bool wait(Job& job, int milliseconds) {
+        std::unique_lock lock(mutex_);
+        return released_.wait_for(lock, std::chrono::milliseconds(milliseconds), [&] { return !job.holders_; });
+    }
+
+    // Drops the items that no thread has taken, and waits for the others.
+    void withdraw(Job& job) {
+        job.cancel();
+        std::unique_lock lock(mutex_);
+        dequeue(job);
+        released_.notify_all();
+        released_.wait(lock, [&] { return !job.holders_; });
+    }
+
+  private:
+    void dequeue(Job& job) {
+        const auto place = std::find(queue_.begin(), queue_.end(), &job);
+        if (place != queue_.end()) queue_.erase(place), --job.holders_;
+    }
+
+    void serve() {
+        pthread_setname_np(pthread_self(), "dgpuread-io");
+        std::unique_ptr<ThreadState> state;
+        std::unique_lock lock(mutex_);
+        for (;;) {
+            queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+            if (stopping_) return;
+            Job& job = *queue_.front();
+            ++job.holders_;
+            lock.unlock();
+            ++busy_threads;
+            if (!exiting) job.work(state);
+            --busy_threads;
+            lock.lock();
+            dequeue(job);
+            if (!--job.holders_) released_.notify_all();
+        }
+    }
+
+    const size_t size_;
+    const int born_ = forks;
+    std::mutex mutex_;
+    std::condition_variable queued_, released_;
+    std::deque<Job*> queue_;
+    std::vector<std::thread> threads_;
+    bool stopping_ = false;
+};
+
+}  // namespace dgpuread

@@ -1,0 +1,183 @@
+// Jobs on the host: the sizes of many files, and byte ranges of files and buffers read into memory.
+#pragma once
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <string>
+#include <tuple>
+
+#include "pool.hpp"
+
+namespace dgpuread {
+
+// Opening a file costs as much as reading tens of kilobytes, so many small reads are spread over the threads too.
+constexpr size_t FILES_PER_ITEM = 16;
+
+struct Source {
+    std::string path;               // of a local file
+    const char* address = nullptr;  // of a buffer. With neither, its ranges are left for the caller to fill
+    int64_t size = 0, modified = 0;
+};
+struct Range { int64_t source, offset, size; };
+struct Status { int64_t error, mode, size, modified; };
+
+enum Cause { NO_FAILURE, SYSTEM_ERROR, SHORT_READ, CHANGED, DRIVER_ERROR };
+struct Failure {
+    Cause cause = NO_FAILURE;
+    int64_t source = 0;
+    int code = 0;  // errno, or a CUresult
+};
+
+inline int64_t modified(const struct stat& status) {
+    return int64_t(uint64_t(status.st_mtim.tv_sec) * 1000000000 + status.st_mtim.tv_nsec);
+}
+
+class StatJob : public Job {
+  public:
+    StatJob(const std::vector<std::string>& paths, Status* results) : paths_(paths), results_(results) {
+        items_ = (paths.size() + FILES_PER_ITEM - 1) / FILES_PER_ITEM;
+    }
+
+    void work(std::unique_ptr<ThreadState>&) override {
+        for (size_t item; take(item);)
+            for (size_t i = item * FILES_PER_ITEM; i < std::min(paths_.size(), (item + 1) * FILES_PER_ITEM); ++i) {
+                struct stat found;
+                const bool failed = stat(paths_[i].c_str(), &found);
+                results_[i] = failed ? Status{errno, 0, 0, 0} : Status{0, found.st_mode, found.st_size, modified(found)};
+            }
+    }
+
+  private:
+    const std::vector<std::string>& paths_;
+    Status* results_;
+};
+
+// What the jobs that read ranges share. An item is a load: some reads, of at most `load_bytes` together.
+//
+// Reads go in the order of the sources. The first read of a file opens it, and the last checks that it has not
+// changed and closes it, so no more files are open than there are threads, or twice that.
+class RangeJob : public Job {
+  public:
+    ~RangeJob() override { close_files(); }
+
+    // For after a failure or a cancellation, when no thread is at work.
+    void close_files() {
+        for (auto& file : files_)
+            if (const int descriptor = file.descriptor.exchange(-1); descriptor >= 0) close(descriptor);
+    }
+
+    Failure failure;  // the first; read it when no thread is at work
+
+  protected:
+    struct Placed : Range { int64_t target; };
+    struct File {
+        int64_t source;
+        std::atomic<int> descriptor{-1};
+        std::atomic<size_t> reads_left{0};
+        explicit File(int64_t index) : source(index) {}
+    };
+    struct Read { File* file; int64_t offset, size, target; };
+
+    explicit RangeJob(const std::vector<Source>& sources) : sources_(sources) {}
+
+    // The ranges that are not empty, each with its place in the output, in the order in which they are stored.
+    static std::vector<Placed> place(const Range* ranges, size_t count) {
+        std::vector<Placed> placed;
+        int64_t target = 0;
+        for (size_t i = 0; i < count; target += ranges[i++].size)
+            if (ranges[i].size) placed.push_back({ranges[i], target});
+        const auto before = [](const Range& a, const Range& b) { return std::tie(a.source, a.offset) < std::tie(b.source, b.offset); };
+        if (!std::is_sorted(placed.begin(), placed.end(), before)) std::sort(placed.begin(), placed.end(), before);
+        return placed;
+    }
+
+    void add_read(int64_t source, int64_t offset, int64_t size, int64_t target) {
+        if (files_.empty() || files_.back().source != source) files_.emplace_back(source);
+        ++files_.back().reads_left;
+        reads_.push_back({&files_.back(), offset, size, target});
+    }
+
+    bool fail(Cause cause, int64_t source, int code = 0) {
+        if (!failed_.exchange(true)) failure = {cause, source, code};
+        cancel();
+        return false;
+    }
+
+    bool perform(size_t first, size_t end, char* base) {
+        for (size_t i = first; i < end; ++i) {
+            const Read& read = reads_[i];
+            if (const char* address = sources_[read.file->source].address)
+                memcpy(base + read.target, address + read.offset, read.size);
+            else if (!read_file(read, base + read.target))
+                return false;
+        }
+        return true;
+    }
+
+    const std::vector<Source>& sources_;
+    std::vector<Read> reads_;
+
+  private:
+    bool read_file(const Read& read, char* target) {
+        File& file = *read.file;
+        const Source& source = sources_[file.source];
+        if (file.descriptor < 0) {  // two threads may both open it, rather than one wait for the other
+            const int opened = open(source.path.c_str(), O_RDONLY | O_CLOEXEC);
+            if (opened < 0) return fail(SYSTEM_ERROR, file.source, errno);
+            if (int none = -1; !file.descriptor.compare_exchange_strong(none, opened)) close(opened);
+        }
+        for (int64_t done = 0; done < read.size;) {
+            const ssize_t count = pread(file.descriptor, target + done, read.size - done, read.offset + done);
+            if (count > 0) done += count;
+            else if (!count) return fail(SHORT_READ, file.source);
+            else if (errno != EINTR) return fail(SYSTEM_ERROR, file.source, errno);
+        }
+        if (--file.reads_left) return true;
+        struct stat now;
+        if (fstat(file.descriptor, &now)) return fail(SYSTEM_ERROR, file.source, errno);
+        close(file.descriptor.exchange(-1));
+        return (now.st_size == source.size && modified(now) == source.modified) || fail(CHANGED, file.source);
+    }
+
+    std::deque<File> files_;
+    std::atomic<bool> failed_{false};
+};
+
+// Reads ranges straight to their places in host memory. Neighbours become one read.
+class HostRead : public RangeJob {
+  public:
+    HostRead(const std::vector<Source>& sources, const Range* ranges, size_t count, int64_t load_bytes, char* output)
+        : RangeJob(sources), output_(output) {
+        int64_t room = 0;
+        for (Placed rest : place(ranges, count)) {
+            if (!sources[rest.source].address && sources[rest.source].path.empty()) continue;
+            while (rest.size) {
+                if (!room || reads_.size() - loads_.back() == FILES_PER_ITEM) loads_.push_back(reads_.size()), room = load_bytes;
+                const int64_t size = std::min(rest.size, room);
+                if (reads_.size() > loads_.back() && continues(reads_.back(), rest)) reads_.back().size += size;
+                else add_read(rest.source, rest.offset, size, rest.target);
+                rest.offset += size, rest.target += size, rest.size -= size, room -= size;
+            }
+        }
+        items_ = loads_.size();
+        loads_.push_back(reads_.size());
+    }
+
+    void work(std::unique_ptr<ThreadState>&) override {
+        for (size_t load; take(load);) perform(loads_[load], loads_[load + 1], output_);
+    }
+
+  private:
+    static bool continues(const Read& read, const Placed& next) {
+        return read.file->source == next.source && read.offset + read.size == next.offset && read.target + read.size == next.target;
+    }
+
+    char* output_;
+    std::vector<size_t> loads_;  // where each starts in reads_
+};
+
+}  // namespace dgpuread

@@ -1,0 +1,258 @@
+"""Files behind fsspec: listed, and read by concurrent, coalesced range requests that are tried again."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import errno
+import functools
+import itertools
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dgpuread.errors import CorruptFileError, Error, UnsupportedError
+from dgpuread.io import native, threads
+from dgpuread.io.listing import WILDCARD, Listing, glob_root, is_visible, list_local, nothing_found
+
+ATTEMPTS = 8  # against a store that fails one request in five, one in 400,000 fails them all
+FIRST_BACKOFF = 0.05  # seconds; it doubles, so the attempts span at most 6.4 s
+LARGEST_GAP = 256 << 10  # takes less time to download than another request takes to answer
+LARGEST_REQUEST = 8 << 20  # an object store serves one connection slowly, and many at once well
+_VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_TRY_LATER = (408, 429)  # the HTTP statuses below 500 that may pass
+
+T = TypeVar("T")
+Wanted = list[tuple[int, np.ndarray]]  # offsets in a file, and the arrays to fill from there
+
+
+def without_credentials(text: str) -> str:
+    """`text` less the user, the password and the query of any URL in it."""
+    return _CREDENTIALS.sub("", text)
+
+
+class _ShortRead(OSError):
+    pass
+
+
+def _retrying(name: str, action: Callable[[], T]) -> T:
+    """The result of `action`. An error names the file, and drops the original, which may quote credentials."""
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            return action()
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            failure, may_pass = _explain(name, error, attempt)
+        if not may_pass or attempt == ATTEMPTS:
+            break
+        time.sleep(FIRST_BACKOFF * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+    raise failure
+
+
+def _explain(name: str, error: BaseException, attempts: int) -> tuple[Exception, bool]:
+    """The error to raise, and whether another attempt may do better."""
+    if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith(("aiohttp", "builtins")):
+        error = error.__cause__ or error  # fsspec calls every failed HTTP request a missing file
+    status = getattr(error, "status", None)
+    cause = without_credentials(f"{type(error).__name__}: {error}")
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return FileNotFoundError(errno.ENOENT, "No such file or directory", name), False
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
+        return PermissionError(errno.EACCES, f"Access was refused ({cause})", name), False
+    if status == 416:  # the range lies past the end
+        return native.changed(name), False
+    if isinstance(error, _ShortRead):
+        return CorruptFileError(f"{name}: a read came back short, {attempts} times: {error}"), True
+    refused = isinstance(status, int) and 400 <= status < 500 and status not in _TRY_LATER
+    final = refused or isinstance(error, TypeError | ValueError | NotImplementedError | ImportError)
+    return OSError(f"{name}: gave up after {attempts} attempt(s): {cause}"), not final
+
+
+def _version(info: Mapping[str, Any]) -> dict[str, str]:
+    """What identifies a file's contents, the surest first. A listing and a request may not give the same keys."""
+    known = {key: info[key] for key in _VERSION_KEYS if info.get(key)}
+    return {key: str(value.timestamp() if hasattr(value, "timestamp") else value) for key, value in known.items()}
+
+
+def _speaks(filesystem: Any, protocol: str) -> bool:
+    protocols = filesystem.protocol
+    return protocol in ([protocols] if isinstance(protocols, str) else protocols)
+
+
+@dataclass(eq=False)
+class RemoteFile:
+    filesystem: Any = field(repr=False)
+    path: str = field(repr=False)
+    name: str
+    size: int
+    version: dict[str, str]
+    whole: bytes | None = field(default=None, repr=False)  # from a server that ignores ranges
+
+    def __reduce__(self) -> tuple:
+        return RemoteFile, (self.filesystem, self.path, self.name, self.size, self.version)
+
+    @functools.cached_property
+    def _direct(self) -> Callable | None:
+        """A request whose answer says which version it is from, which saves asking afterwards."""
+        module = type(self.filesystem).__module__
+        return {"s3fs.core": self._get_s3, "fsspec.implementations.http": self._get_http}.get(module)
+
+    def get(self, start: int, stop: int) -> bytes:
+        from fsspec.asyn import sync
+
+        if self.whole is not None:
+            return self.whole[start:stop]
+        if self._direct:
+            data = sync(self.filesystem.loop, self._direct, f"bytes={start}-{stop - 1}")
+        else:
+            data = self.filesystem.cat_file(self.path, start=start, end=stop)
+        if len(data) == self.size > stop - start:
+            self.whole = data
+            return data[start:stop]
+        if len(data) != stop - start:
+            self.check_unchanged()
+            raise _ShortRead(f"{len(data):,} bytes of {stop - start:,}")
+        return data
+
+    async def _get_s3(self, span: str) -> bytes:
+        bucket, key, version = self.filesystem.split_path(self.path)
+        options = {**self.filesystem.req_kw, **({"VersionId": version} if version else {})}
+        response = await self.filesystem._call_s3("get_object", Bucket=bucket, Key=key, Range=span, **options)
+        try:
+            self._compare(response, response.get("ContentRange"))
+            return await response["Body"].read()
+        finally:
+            response["Body"].close()
+
+    async def _get_http(self, span: str) -> bytes:
+        options = dict(self.filesystem.kwargs)
+        options["headers"] = {**options.get("headers", {}), "Range": span, "Accept-Encoding": "identity"}
+        session = await self.filesystem.set_session()
+        async with session.get(self.filesystem.encode_url(self.path), **options) as response:
+            response.raise_for_status()
+            self._compare(response.headers, response.headers.get("Content-Range"))
+            return await response.read()
+
+    def _compare(self, headers: Mapping[str, Any], content_range: str | None) -> None:
+        size = (content_range or "").rpartition("/")[2]
+        same = next((self.version[key] == now for key, now in _version(headers).items() if key in self.version), True)
+        if not same or (size.isdigit() and int(size) != self.size):
+            raise native.changed(self.name)
+
+    def check_unchanged(self) -> None:
+        self.filesystem.invalidate_cache(self.path)
+        info = self.filesystem.info(self.path)
+        self._compare(info, f"/{info['size']}")
+
+
+def _all(actions: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
+    """The results of named actions, run at once. After an error, none is left running."""
+    futures = [threads.requests().submit(_retrying, name, action) for name, action in actions]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        concurrent.futures.wait([future for future in futures if not future.cancel()])
+
+
+def _coalesced(wanted: Wanted) -> Iterator[tuple[int, int, Wanted]]:
+    """Requests that cover `wanted`: the start and the stop of each, and what it fills."""
+    pieces = [
+        (offset + done, target[done : done + LARGEST_REQUEST])
+        for offset, target in wanted
+        for done in range(0, len(target), LARGEST_REQUEST)
+    ]
+    pieces.sort(key=lambda piece: piece[0])
+    start = stop = pieces[0][0]
+    group: Wanted = []
+    for offset, target in pieces:
+        if offset > stop + LARGEST_GAP or offset + len(target) > start + LARGEST_REQUEST:
+            yield start, stop, group
+            start, stop, group = offset, offset, []
+        stop = max(stop, offset + len(target))
+        group.append((offset, target))
+    yield start, stop, group
+
+
+def _fill(file: RemoteFile, start: int, stop: int, wanted: Wanted) -> None:
+    data = np.frombuffer(file.get(start, stop), np.uint8)
+    for offset, target in wanted:
+        target[:] = data[offset - start : offset - start + len(target)]
+
+
+def read_remote(wanted: Mapping[RemoteFile, Wanted]) -> None:
+    """Fill the arrays, from files that are still the ones that were listed."""
+    requests = [(file, *request) for file, parts in wanted.items() for request in _coalesced(parts)]
+    _all([(request[0].name, functools.partial(_fill, *request)) for request in requests])
+    _all([(file.name, file.check_unchanged) for file in wanted if not file._direct])
+
+
+def list_remote(urls: list[str], options: Mapping[str, Any] | None, filesystem: Any, listing: Listing) -> None:
+    """Add the files that URLs, or paths on `filesystem`, name."""
+    located = [_locate(url, options, filesystem) for url in urls]
+    for local, places in itertools.groupby(located, lambda place: _speaks(place[0], "local")):
+        if local:
+            list_local([path for _, path in places], listing)
+            continue
+        actions = [(_name(*place), functools.partial(_find, *place)) for place in places]
+        for (name, _), found in zip(actions, _all(actions), strict=True):
+            if not found:
+                raise nothing_found(name)
+            for file, relative in found:
+                listing.add(file, file.name, relative, file.size, file.version)
+
+
+def _locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
+    import fsspec
+
+    if filesystem is None:
+        return fsspec.url_to_fs(url, **(options or {}))
+    if isinstance(filesystem, str):
+        filesystem = fsspec.filesystem(filesystem, **(options or {}))
+    elif options:
+        raise ValueError("give storage_options or a filesystem object, not both")
+    elif not isinstance(filesystem, fsspec.AbstractFileSystem):
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        filesystem = ArrowFSWrapper(filesystem)
+    return filesystem, filesystem._strip_protocol(url)
+
+
+def _name(filesystem: Any, path: str) -> str:
+    return without_credentials(path if "://" in path else filesystem.unstrip_protocol(path))
+
+
+def _find(filesystem: Any, path: str) -> list[tuple[RemoteFile, str]]:
+    """The files of one path, folder or glob, each with its path from the root."""
+    filesystem.invalidate_cache()
+    web = _speaks(filesystem, "http")  # where "?" starts a query, and only a page of links can be listed
+    if "*" in path.partition("?")[0] if web else WILDCARD.search(path) and not filesystem.exists(path):
+        root = glob_root(path)
+        found = filesystem.glob(path, detail=True)
+        for folder in [match for match, info in found.items() if info["type"] == "directory"]:
+            found |= filesystem.find(folder, detail=True)
+    elif not (web and path.endswith("/")) and (info := filesystem.info(path))["type"] != "directory":
+        file = _described(filesystem, path, info)
+        return [(file, file.name)]
+    else:
+        root = path.rstrip("/") + "/"
+        found = filesystem.find(path, detail=True)
+    return [
+        (_described(filesystem, match, filesystem.info(match) if web else info), match.removeprefix(root))
+        for match, info in sorted(found.items())
+        if info["type"] != "directory"
+        and not match.endswith(("/", "_$folder$"))  # empty objects that stand for folders
+        and is_visible(match.removeprefix(root), path[len(root) :])
+    ]
+
+
+def _described(filesystem: Any, path: str, info: Mapping[str, Any]) -> RemoteFile:
+    name = _name(filesystem, path)
+    if info.get("size") is None:
+        raise UnsupportedError(f"{name}: the server does not say how large the file is")
+    return RemoteFile(filesystem, path, name, int(info["size"]), _version(info))

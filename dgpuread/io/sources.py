@@ -1,0 +1,248 @@
+"""Files and buffers, many at once, and their byte ranges in host memory."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import itertools
+import os
+import threading
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dgpuread import cuda
+from dgpuread.errors import CorruptFileError
+from dgpuread.io import native, threads
+from dgpuread.io.listing import Listing, list_local
+from dgpuread.io.remote import RemoteFile, list_remote, read_remote
+
+RANGE = np.dtype([("source", "i8"), ("offset", "i8"), ("size", "i8")])
+
+
+class _OpenFile:
+    """A caller's file object. It has one position, so its readers take turns."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self._turn = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        return _OpenFile, (self.file,)
+
+    def read(self, offset: int, target: np.ndarray, name: str) -> None:
+        with self._turn:
+            self.file.seek(offset)
+            while len(target):
+                if not (data := self.file.read(len(target))):
+                    raise CorruptFileError(f"{name}: a read came back short")
+                target[: len(data)] = np.frombuffer(data, np.uint8)
+                target = target[len(data) :]
+
+
+Member = str | np.ndarray | cuda.Buffer | RemoteFile | _OpenFile  # a str is a local path
+
+
+class Sources:
+    """Files and buffers as they were when opened. Reading one that has changed since is a CorruptFileError."""
+
+    def __init__(
+        self, members: list[Member], names: list[str], relative: list[str], sizes: Sequence[int], versions: list[Any]
+    ) -> None:
+        self.members = members
+        self.names = names  # safe to print
+        self.relative = relative  # below the folder or the glob's root; for a plain file, its whole path
+        self.sizes = np.asarray(sizes, np.int64)
+        self.versions = versions  # the time of the last change, or an etag
+        self._kinds = set(map(type, members))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __reduce__(self) -> tuple:
+        return Sources, (self.members, self.names, self.relative, self.sizes.tolist(), self.versions)
+
+    @property
+    def remote(self) -> bool:
+        return RemoteFile in self._kinds
+
+    @property
+    def needs_interpreter(self) -> bool:
+        """Whether some member can be read only through Python."""
+        return self.remote or _OpenFile in self._kinds
+
+    @functools.cached_property
+    def table(self) -> native.SourceTable:
+        """The members as the native threads see them, for copies to the device."""
+        return self._table(on_device=True)
+
+    @functools.cached_property
+    def _host_table(self) -> native.SourceTable:
+        return self._table(on_device=False) if cuda.Buffer in self._kinds else self.table
+
+    def _table(self, on_device: bool) -> native.SourceTable:
+        def place(member: Member) -> str | int | None:
+            if isinstance(member, np.ndarray):
+                return member.ctypes.data
+            if isinstance(member, cuda.Buffer) and on_device:
+                return member.ptr
+            return member if isinstance(member, str) else None
+
+        places: list = self.members if self._kinds == {str} else [place(member) for member in self.members]
+        return native.SourceTable(places, self.sizes, self.versions, self.names)
+
+    def take(self, indices: Iterable[int]) -> Sources:
+        chosen = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
+
+        def pick(values: list) -> list:
+            return [values[index] for index in chosen]
+
+        return Sources(
+            pick(self.members), pick(self.names), pick(self.relative), self.sizes[chosen].tolist(), pick(self.versions)
+        )
+
+    def token(self) -> str:
+        """Equal for the same files unchanged. A buffer or a file object gets a new one each time that it is opened."""
+        identity = (self.names, self.relative, self.sizes.tolist(), self.versions)
+        return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+
+    def checked(self, ranges: np.ndarray) -> np.ndarray:
+        """`ranges` as a contiguous array, once each is known to lie within its source."""
+        ranges = np.ascontiguousarray(ranges, RANGE).reshape(-1)
+        source, offset, size = ranges["source"], ranges["offset"], ranges["size"]
+        if len(ranges) and source.min() < 0:
+            raise IndexError("a range names a negative source")
+        for index in np.flatnonzero(((offset | size) < 0) | (size > self.sizes[source] - offset)):
+            name, end = self.names[source[index]], self.sizes[source[index]]
+            raise CorruptFileError(f"{name}: {size[index]:,} bytes at {offset[index]:,} lie outside its {end:,} bytes")
+        return ranges
+
+    def read(self, ranges: np.ndarray, output: np.ndarray | None = None) -> np.ndarray:
+        """The bytes of `ranges`, back to back, in `output` or a new array."""
+        ranges = self.checked(ranges)
+        total = int(ranges["size"].sum())
+        output = np.empty(total, np.uint8) if output is None else output[:total]
+        if output.nbytes != total or not output.flags.carray:
+            raise ValueError(f"the output must be {total:,} contiguous, writable bytes")
+        threads.native().read(self._host_table, ranges, output)
+        if not self._kinds <= {str, np.ndarray}:
+            self._read_others(ranges, output)
+        return output
+
+    def _read_others(self, ranges: np.ndarray, output: np.ndarray) -> None:
+        remote: dict[RemoteFile, list[tuple[int, np.ndarray]]] = {}
+        for (source, offset, size), end in zip(ranges.tolist(), np.cumsum(ranges["size"]).tolist(), strict=True):
+            member, target = self.members[source], output[end - size : end]
+            if isinstance(member, RemoteFile) and size:
+                remote.setdefault(member, []).append((offset, target))
+            elif isinstance(member, _OpenFile):
+                member.read(offset, target, self.names[source])
+            elif isinstance(member, cuda.Buffer):
+                with cuda.finishing():
+                    target[:] = cuda.download(member.view(offset, size))
+        read_remote(remote)
+
+    def open(self, index: int) -> pa.NativeFile:
+        """One member as a file for pyarrow."""
+        member = self.members[index]
+        if isinstance(member, np.ndarray):
+            return pa.BufferReader(pa.py_buffer(member))
+        if not isinstance(member, str):
+            return pa.PythonFile(_MemberFile(self.take([index])), "r")
+        file = pa.OSFile(os.fsencode(member))
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.sizes[index], self.versions[index]):
+            file.close()
+            raise native.changed(member)
+        return file
+
+
+class _MemberFile(io.RawIOBase):
+    """The only member of `sources`, read through it, with its checks and retries."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._size = int(sources.sizes[0])
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._size - self._position))
+        if size:
+            self._sources.read(np.array([(0, self._position, size)], RANGE), np.frombuffer(buffer, np.uint8))
+        self._position += size
+        return size
+
+
+def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None) -> Sources:
+    """The files of a path, folder, glob or URL; a file object; a host or device buffer; or a list of any of these."""
+    if isinstance(source, Sources):
+        return source
+    items = source if isinstance(source, list | tuple) else [source]
+    if not items:
+        raise ValueError("the list of sources is empty")
+
+    def kind(item: object) -> str:
+        if not isinstance(item, str):
+            return "object"
+        return "local" if filesystem is None and "://" not in item else "remote"
+
+    listing = Listing()
+    items = [os.fsdecode(item) if _is_path(item) else item for item in items]
+    for name, group in itertools.groupby(items, kind):
+        if name == "local":
+            list_local(list(group), listing)
+        elif name == "remote":
+            list_remote(list(group), storage_options, filesystem, listing)
+        else:
+            for item in group:
+                _add_object(item, listing)
+    return Sources(**vars(listing))
+
+
+def _is_path(item: object) -> bool:
+    return isinstance(item, os.PathLike) and not hasattr(item, "read")
+
+
+def _add_object(item: Any, listing: Listing) -> None:
+    name = f"<buffer {len(listing.members)}>"
+    member: Member
+    if isinstance(item, io.BytesIO):
+        item = item.getvalue()  # shares the bytes, and leaves the object free to be closed
+    if isinstance(item, io.TextIOBase):
+        raise TypeError("a file object must be opened in binary mode")
+    if isinstance(item, cuda.Buffer):
+        member, size = item, item.nbytes
+    elif (array := _as_bytes(item)) is not None:
+        member, size = array, len(array)
+    elif not hasattr(item, "read"):
+        raise TypeError(
+            f"a source is a path, a URL, a file object, a buffer or a list of them, not {type(item).__name__}"
+        )
+    elif hasattr(item, "seek") and getattr(item, "seekable", lambda: True)():
+        item.seek(0, os.SEEK_END)
+        member, size, name = _OpenFile(item), item.tell(), f"<file object {len(listing.members)}>"
+    else:
+        return _add_object(item.read(), listing)
+    listing.add(member, name, "", size, uuid.uuid4().hex)
+
+
+def _as_bytes(item: Any) -> np.ndarray | None:
+    try:
+        view = memoryview(item)
+    except TypeError:
+        return None
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
