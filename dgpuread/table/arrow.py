@@ -26,12 +26,12 @@ def _upload(kind: pa.DataType, chunks: list[pa.Array]) -> DeviceColumn:
     length = sum(map(len, chunks))
     validity = None
     if any(chunk.null_count for chunk in chunks):
-        bits = np.packbits(np.concatenate([_valid_rows(chunk) for chunk in chunks]), bitorder="little")
+        bits = np.packbits(np.concatenate([valid_rows(chunk) for chunk in chunks]), bitorder="little")
         validity = cuda.upload(np.pad(bits, (0, bitmap_bytes(length) - len(bits))))
     kinds = child_types(kind)
     match layout_of(kind):
         case Layout.FIXED:
-            return DeviceColumn(kind, length, validity, _upload_joined([_fixed_values(chunk) for chunk in chunks]))
+            return DeviceColumn(kind, length, validity, _upload_joined([fixed_values(chunk) for chunk in chunks]))
         case Layout.STRUCT:
             fields = tuple(_upload(child, [chunk.field(i) for chunk in chunks]) for i, child in enumerate(kinds))
             return DeviceColumn(kind, length, validity, children=fields)
@@ -40,7 +40,7 @@ def _upload(kind: pa.DataType, chunks: list[pa.Array]) -> DeviceColumn:
             codes = _upload_joined([chunk.indices.fill_null(0).cast(pa.int32()).to_numpy() for chunk in chunks])
             values = _upload(kinds[0], [chunk.dictionary for chunk in chunks[:1]])
             return DeviceColumn(kind, length, validity, codes, children=(values,))
-    parts = [_list_items(chunk) if kinds else _string_bytes(chunk) for chunk in chunks]
+    parts = [_list_items(chunk) if kinds else string_bytes(chunk) for chunk in chunks]
     offsets = cuda.upload(np.cumsum(np.concatenate([[0], *(sizes for sizes, _ in parts)]), dtype=np.int64))
     items = [part for _, part in parts]
     if kinds:
@@ -56,11 +56,11 @@ def _upload_joined(parts: list[np.ndarray]) -> cuda.Buffer:
     return buffer
 
 
-def _valid_rows(array: pa.Array) -> np.ndarray:
+def valid_rows(array: pa.Array) -> np.ndarray:
     return (array.indices if pa.types.is_dictionary(array.type) else array).is_valid().to_numpy(zero_copy_only=False)
 
 
-def _fixed_values(array: pa.Array) -> np.ndarray:
+def fixed_values(array: pa.Array) -> np.ndarray:
     if pa.types.is_null(array.type):
         return np.zeros(len(array), np.uint8)
     if pa.types.is_boolean(array.type):
@@ -79,7 +79,7 @@ def _resize_integers(values: np.ndarray, width: int, new_width: int) -> np.ndarr
     return np.hstack([words[:, : new_width // 4], signs]).reshape(-1).view(np.uint8)
 
 
-def _string_bytes(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def string_bytes(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     array = array.cast(pa.large_binary())
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)

@@ -1,0 +1,219 @@
+// A map from each key to the first row that holds it, and for repeated keys a list of all their rows.
+//
+// Keys whose columns' ranges multiply to under 2^64 are packed into one word that stands for them exactly, so the
+// slots hold the key itself, or are addressed by it. Other keys leave 32 bits of their hash and are compared in place.
+//
+// Why nothing races. Kernel boundaries separate the phases: ranges, insert, then any number of finds, and for
+// repeated keys rank, prefix sum and fill.
+// - While inserting, a slot changes only by atomics. It takes a key once, by compare-and-swap from empty, and never
+//   gives it up, so every row of a key walks the same slots and stops at the same one. Its row only falls, by
+//   atomicMin, and ends as the key's first row whatever the order. The volatile load before an atomic can only see an
+//   earlier state: empty, which the swap then corrects, or a higher row of the same key. No thread waits for another.
+// - Finding only reads the map, and a thread writes the cells of its own rows. So many streams may find at once.
+// - Ranks come from atomicAdd on the key's counter, so no two rows of a key get the same one, and in `fill_groups` each
+//   row writes the one cell that its key's start and its rank name.
+#include "ops/spans.cuh"
+
+constexpr u32 NO_ROW = ~0u;  // -1 as an int32. Slots start as all ones
+constexpr u64 NO_KEY = ~0ull;  // no packed key reaches it
+
+// DIRECT: a row for each possible key. NARROW: a 32-bit key above a row. WIDE: a key, then a row. HASHED: as NARROW,
+// with part of the hash for the key.
+enum Scheme { DIRECT, NARROW, WIDE, HASHED };
+
+// One column's digit of a packed key: its value less `low`, at most `last`, or `last + 1` for a null that can match.
+struct Digit {
+    i64 low;
+    u64 last;
+    u64 stride;
+    i64 takes_nulls;
+};
+
+struct Map {
+    u8* slots;
+    const ColumnView* keys;
+    const Digit* digits;
+    u32 capacity;
+    i32 columns;
+    i32 nulls_equal;
+};
+
+struct Range {
+    i64 low;
+    i64 high;
+    u64 nulls;
+};
+
+// The grid has a row of blocks for each column. `ranges` start empty, and change only by atomics.
+KERNEL(THREADS) find_ranges(const ColumnView* keys, i64 length, Range* ranges) {
+    const ColumnView column = keys[blockIdx.y];
+    i64 low = ~0ull >> 1, high = ~low;
+    u64 nulls = 0;
+#pragma unroll 4
+    for (i64 row = global_thread(); row < length; row += grid_threads()) {
+        const i64 entry = entry_of(column, row);
+        nulls += entry == NULL_ENTRY;
+        if (entry == NULL_ENTRY) continue;
+        const i64 word = word_at(column, entry);
+        low = lesser(low, word), high = greater(high, word);
+    }
+    for (int step = WARP / 2; step; step /= 2) {
+        low = lesser(low, __shfl_xor_sync(ALL_LANES, low, step));
+        high = greater(high, __shfl_xor_sync(ALL_LANES, high, step));
+    }
+    nulls = warp_sum(nulls);
+    if (lane_id()) return;
+    Range* range = ranges + blockIdx.y;
+    atomicMin(&range->low, low);
+    atomicMax(&range->high, high);
+    if (nulls) atomicAdd(&range->nulls, nulls);
+}
+
+// The packed keys of this thread's rows: NO_KEY for one that lies past the end or can match nothing.
+DEVICE void pack_keys(const Map& map, const ColumnView* keys, i64 first, i64 length, u64 (&words)[ITEMS]) {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) words[item] = first + item * WARP < length ? 0 : NO_KEY;
+    for (int i = 0; i < map.columns; ++i) {
+        const ColumnView column = keys[i];
+        const Digit digit = map.digits[i];
+        u64 values[ITEMS];
+        bool nulls[ITEMS];
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+            const i64 entry = words[item] == NO_KEY ? NULL_ENTRY : entry_of(column, first + item * WARP);
+            nulls[item] = entry == NULL_ENTRY;
+            values[item] = nulls[item] ? 0 : word_at(column, entry);
+        }
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+            const u64 value = nulls[item] ? digit.last + 1 : values[item] - digit.low;
+            const bool fits = words[item] != NO_KEY && (nulls[item] ? digit.takes_nulls : value <= digit.last);
+            words[item] = fits ? words[item] + value * digit.stride : NO_KEY;
+        }
+    }
+}
+
+template <Scheme scheme>
+DEVICE void load_keys(const Map& map, const ColumnView* keys, i64 first, i64 length, u64 (&words)[ITEMS]) {
+    if (scheme != HASHED) return pack_keys(map, keys, first, length, words);
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+        const i64 row = first + item * WARP;
+        const bool keyed = row < length && (map.nulls_equal || !row_has_null(keys, map.columns, row));
+        words[item] = keyed ? lesser(hash_row(keys, map.columns, row), NO_KEY - 1) : NO_KEY;
+    }
+}
+
+template <Scheme scheme> DEVICE u32 home_slot(const Map& map, u64 word) {
+    return scheme == DIRECT ? word : __umulhi((scheme == HASHED ? word : mix(word)) >> 32, map.capacity);
+}
+
+DEVICE u32 next_slot(const Map& map, u32 slot) { return slot + 1 == map.capacity ? 0 : slot + 1; }
+
+template <class T> DEVICE T peek(const T* cell) { return *static_cast<const volatile T*>(cell); }
+
+// Lowers a slot's row to `row`, and says whether the slot had one. Looking first spares a hot key the atomics.
+DEVICE bool lower_row(u32* cell, u32 row, u32 seen) { return seen < row || atomicMin(cell, row) != NO_ROW; }
+
+// Returns whether another row had brought the key.
+template <Scheme scheme> DEVICE bool insert(const Map& map, u64 word, u32 row) {
+    u32 slot = home_slot<scheme>(map, word);
+    if (scheme == DIRECT) {
+        u32* cell = reinterpret_cast<u32*>(map.slots) + slot;
+        return lower_row(cell, row, peek(cell));
+    }
+    for (const u64 mine = scheme == WIDE ? word : word << 32 | row;; slot = next_slot(map, slot)) {
+        u64* cell = reinterpret_cast<u64*>(map.slots) + (scheme == WIDE ? 2 : 1) * u64(slot);
+        u64 seen = peek(cell);
+        if (seen == NO_KEY) seen = atomicCAS(cell, NO_KEY, mine);
+        if (scheme == WIDE) {
+            u32* row_cell = reinterpret_cast<u32*>(cell + 1);
+            if (seen == NO_KEY) atomicMin(row_cell, row);
+            else if (seen == word) lower_row(row_cell, row, peek(row_cell));
+            else continue;
+        } else if (seen != NO_KEY) {
+            if (seen >> 32 != u32(word)) continue;
+            if (scheme == HASHED && !rows_equal(map.keys, row, map.keys, u32(seen), map.columns)) continue;
+            if (mine < seen) atomicMin(cell, mine);
+        }
+        return seen != NO_KEY;
+    }
+}
+
+template <Scheme scheme> DEVICE void insert_tile(const Map& map, i64 length, u32* repeats) {
+    const i64 first = i64(blockIdx.x) * TILE + place_in_tile(0);
+    u64 words[ITEMS];
+    load_keys<scheme>(map, map.keys, first, length, words);
+    bool repeated = false;
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item)
+        if (words[item] != NO_KEY) repeated |= insert<scheme>(map, words[item], first + item * WARP);
+    if (__any_sync(ALL_LANES, repeated) && lane_id() == 0 && !peek(repeats)) atomicOr(repeats, 1u);
+}
+
+struct Slot {
+    u64 key;
+    u32 row;
+};
+
+template <Scheme scheme> DEVICE Slot read_slot(const Map& map, u32 slot) {
+    if (scheme == DIRECT) return {slot, reinterpret_cast<const u32*>(map.slots)[slot]};
+    if (scheme == WIDE) {
+        const ulonglong2 both = reinterpret_cast<const ulonglong2*>(map.slots)[slot];
+        return {both.x, u32(both.y)};
+    }
+    const u64 both = reinterpret_cast<const u64*>(map.slots)[slot];
+    return {both >> 32, u32(both)};
+}
+
+// A thread's rows walk their slots in step, so that their loads are in flight together.
+template <Scheme scheme> DEVICE void find_tile(const Map& map, const ColumnView* keys, i64 length, u32* found) {
+    const i64 first = i64(blockIdx.x) * TILE + place_in_tile(0);
+    u64 words[ITEMS];
+    u32 places[ITEMS];
+    Slot slots[ITEMS];
+    load_keys<scheme>(map, keys, first, length, words);
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) places[item] = home_slot<scheme>(map, words[item]), slots[item] = {0, NO_ROW};
+    for (bool walking = true; walking;) {
+        walking = false;
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item)
+            if (words[item] != NO_KEY) slots[item] = read_slot<scheme>(map, places[item]);
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+            const Slot slot = slots[item];
+            if (scheme == DIRECT || words[item] == NO_KEY) continue;
+            const bool alike = slot.key == (scheme == WIDE ? words[item] : u32(words[item]));
+            if (slot.row == NO_ROW ||
+                (alike && (scheme != HASHED || rows_equal(keys, first + item * WARP, map.keys, slot.row, map.columns))))
+                words[item] = NO_KEY;
+            else places[item] = next_slot(map, places[item]), walking = true;
+        }
+    }
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item)
+        if (first + item * WARP < length) __stcs(found + first + item * WARP, slots[item].row);
+}
+
+KERNEL(THREADS) insert_direct(Map map, i64 length, u32* repeats) { insert_tile<DIRECT>(map, length, repeats); }
+KERNEL(THREADS) insert_narrow(Map map, i64 length, u32* repeats) { insert_tile<NARROW>(map, length, repeats); }
+KERNEL(THREADS) insert_wide(Map map, i64 length, u32* repeats) { insert_tile<WIDE>(map, length, repeats); }
+KERNEL(THREADS) insert_hashed(Map map, i64 length, u32* repeats) { insert_tile<HASHED>(map, length, repeats); }
+KERNEL(THREADS) find_direct(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<DIRECT>(map, keys, n, out); }
+KERNEL(THREADS) find_narrow(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<NARROW>(map, keys, n, out); }
+KERNEL(THREADS) find_wide(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<WIDE>(map, keys, n, out); }
+KERNEL(THREADS) find_hashed(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<HASHED>(map, keys, n, out); }
+
+// `firsts` is the first row of each row's key. The lanes that share one make a single atomic.
+KERNEL(THREADS) rank_rows(const u32* firsts, i64 length, u32* counts, u32* ranks) {
+    const i64 row = global_thread();
+    const u32 first = row < length ? firsts[row] : NO_ROW;
+    const u32 rank = claim_place(counts + first, first, first != NO_ROW);
+    if (row < length) ranks[row] = rank;
+}
+
+KERNEL(THREADS) fill_groups(const u32* firsts, const u32* ranks, i64 length, const i64* starts, u32* members) {
+    const i64 row = global_thread();
+    if (row < length && firsts[row] != NO_ROW) members[starts[firsts[row]] + ranks[row]] = row;
+}
