@@ -1,0 +1,206 @@
+"""Checks an expression against a schema and turns it into steps. What each op means is decided here, for both devices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgpuread.errors import SchemaError, UnsupportedError
+from dgpuread.ops import arithmetic, literals, types
+from dgpuread.ops.conversions import constant, converted, decoded, local_days
+from dgpuread.ops.expressions import (
+    ARITHMETIC,
+    COMPARISONS,
+    MIRRORED,
+    Call,
+    ColumnRef,
+    Expression,
+    Formula,
+    Literal,
+    as_expression,
+)
+from dgpuread.ops.steps import Step, choose, literal, test
+from dgpuread.ops.table import field_index
+from dgpuread.ops.types import BOOL, BYTES, INSTANTS, INT64, TEXT, family
+from dgpuread.table.column import storage_type
+
+MAX_EXPONENT = 1024
+
+
+def lower(expressions: Sequence[Expression | Formula], schema: pa.Schema) -> list[Step]:
+    """A step for each expression. Equal parts share their steps."""
+    lowering = _Lowering(schema)
+    return [lowering.step(as_expression(expression)) for expression in expressions]
+
+
+def _label(step: Step, origin: Expression) -> None:
+    pending = [step]
+    while pending:
+        if (step := pending.pop()).origin is None:
+            step.origin = origin
+            pending += step.args
+
+
+class _Lowering:
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+        self._done: dict[Expression, Step] = {}
+
+    def step(self, expression: Expression) -> Step:
+        if isinstance(expression, Literal):
+            value = expression.value
+            return constant(value if isinstance(value, pa.Scalar) else literals.natural(value))
+        if expression not in self._done:
+            if isinstance(expression, ColumnRef):
+                position = field_index(self._schema, expression.name)
+                step = Step("column", self._schema.field(position).type, value=position)
+            else:
+                step = self._call(expression)
+            _label(step, expression)
+            self._done[expression] = step
+        return self._done[expression]
+
+    def _call(self, call: Call) -> Step:
+        for arg in call.args:
+            if not isinstance(arg, Literal):
+                self.step(arg)
+        try:
+            return self._rule(call.op, *call.args)
+        except (SchemaError, UnsupportedError) as error:
+            raise type(error)(f"in {call}: {error}") from None
+
+    def _value(self, expression: Expression, families: frozenset[str] | None = None, null: Any = None) -> Step:
+        """An operand, out of its dictionary. With `families` it must be of one, and `null` is a type among them."""
+        step = decoded(self.step(expression))
+        if families and family(step.type) == "null":
+            return literal(None, null)
+        if families and family(step.type) not in families:
+            raise SchemaError(f"{expression} is of type {step.type}, and must be {' or '.join(sorted(families))}")
+        return step
+
+    def _condition(self, expression: Expression) -> Step:
+        return self._value(expression, frozenset({"bool"}), BOOL)
+
+    def _rule(self, op: str, *args: Expression) -> Step:
+        match op, *args:
+            case _, a, b if op in COMPARISONS:
+                return self._comparison(op, a, b)
+            case "pow", a, b:
+                exponent = b.value if isinstance(b, Literal) else None
+                if type(exponent) is not int or abs(exponent) > MAX_EXPONENT:
+                    raise UnsupportedError(f"an exponent must be an integer literal of at most {MAX_EXPONENT}")
+                return arithmetic.power(self._value(a), exponent)
+            case _, a, b if op in ARITHMETIC:
+                return arithmetic.arithmetic(op, self._value(a), self._value(b))
+            case "neg" | "abs" | "trunc", a:
+                return arithmetic.unary(op, self._value(a))
+            case "and" | "or" | "not", *operands:
+                return test(op, *map(self._condition, operands))
+            case "xor", a, b:
+                return arithmetic.compare("ne", self._condition(a), self._condition(b))
+            case "is_null", a:
+                step = self.step(a)
+                return test(op, step if family(types.value_type(step.type)) == "other" else decoded(step))
+            case "isin", a, Literal(value=values):
+                return _membership(self._value(a), values)
+            case "fillna", a, b:
+                return self._either(test("not", test("is_null", self._value(a))), a, b)
+            case "where", a, condition, b:
+                return self._either(self._condition(condition), a, b)
+            case "cast", a, Literal(value=kind):
+                return _cast(self.step(a), kind)
+            case "encode", a:
+                step = self.step(a)
+                return step if pa.types.is_dictionary(step.type) else _cast(step, pa.dictionary(pa.int32(), step.type))
+            case "field", a, Literal(value=name):
+                return _field(self.step(a), name)
+            case "year" | "month" | "day", a:
+                return Step(op, INT64, (local_days(self._value(a, INSTANTS, pa.date32())),))
+            case "len", a:
+                text = self._value(a, TEXT, pa.string())
+                count = Step("characters" if family(text.type) == "string" else "size", INT64, (text,))
+                return count if text.type in (pa.large_string(), BYTES) else converted(count, pa.int32())
+            case "startswith" | "endswith" | "contains", a, Literal() as pattern:
+                return test(op, self._value(a, TEXT, BYTES), self._value(pattern, TEXT, BYTES))
+            case "member", *keys, Literal(value=members):
+                return Step("outside", BOOL, tuple(map(self.step, keys)), members.contains)
+        raise UnsupportedError(f"there is no op {op!r} for these operands")
+
+    def _comparison(self, op: str, a: Expression, b: Expression) -> Step:
+        if isinstance(a, Literal) and not isinstance(b, Literal):
+            op, a, b = MIRRORED[op], b, a
+        step = self._value(a)
+        if not isinstance(b, Literal):
+            return arithmetic.compare(op, step, self._value(b))
+        if literals.is_null(b.value) or family(step.type) == "null":
+            return literal(None, BOOL)
+        step = arithmetic.computable(step)
+        restated = literals.raw_comparison(op, b.value, step.type)
+        if isinstance(restated, bool):
+            return choose(test("is_null", step), literal(None, BOOL), restated)
+        return test(restated[0], step, restated[1])
+
+    def _either(self, condition: Step, a: Expression, b: Expression) -> Step:
+        chosen, other = self._value(a), self._value(b)
+        if "other" in (family(chosen.type), family(other.type)):
+            raise UnsupportedError("values of a nested type cannot be replaced")
+        if isinstance(b, Literal):
+            other = _adopted(b.value, chosen.type) or other
+        elif isinstance(a, Literal):
+            chosen = _adopted(a.value, other.type) or chosen
+        kind = types.common_type(chosen.type, other.type)
+        if family(kind) == "null":
+            return chosen
+        return choose(condition, converted(chosen, kind), converted(other, kind))
+
+
+def _adopted(value: Any, kind: pa.DataType) -> Step | None:
+    """A literal in the type of the column beside it, if that holds it, or is a float type."""
+    if literals.is_null(value) or family(kind) == "null":
+        return None
+    if (raw := literals.exact_raw(value, kind)) is not None:
+        return literal(raw, kind)
+    return converted(constant(literals.natural(value)), kind) if family(kind) == "float" else None
+
+
+def _membership(step: Step, values: Any) -> Step:
+    if family(step.type) == "other":
+        raise SchemaError(f"isin is not defined on {step.type}")
+    step = arithmetic.computable(step)
+    members, has_null = literals.exact_values(values, step.type)
+    if family(step.type) == "null":
+        return literal(has_null, BOOL)
+    if family(step.type) == "float":
+        numbers = members.filter(pc.equal(members, members))
+        found = choose(test("ne", step, step), literal(len(numbers) < len(members), BOOL), _isin(step, numbers))
+    else:
+        found = _isin(step, members)
+    return choose(test("is_null", step), literal(has_null, BOOL), found)
+
+
+def _isin(step: Step, members: pa.Array) -> Step:
+    return Step("isin", BOOL, (step,), members)
+
+
+def _cast(step: Step, kind: pa.DataType) -> Step:
+    if step.type == kind or "other" not in (family(types.value_type(step.type)), family(kind)):
+        return converted(step, kind)
+    from dgpuread.ops.cast import cast
+
+    cast(pa.chunked_array([pa.nulls(0, step.type)]), kind)  # raises now if the types do not fit
+    return Step("outside", kind, (step,), lambda columns: cast(columns[0], kind))
+
+
+def _field(step: Step, name: str) -> Step:
+    from dgpuread.ops.cast import struct_field
+
+    kind = storage_type(step.type)
+    if pa.types.is_null(kind):
+        return step
+    if not pa.types.is_struct(kind) or (position := kind.get_field_index(name)) < 0:
+        raise SchemaError(f"{step.type} has no field named {name!r}")
+    return Step("outside", kind.field(position).type, (step,), functools.partial(struct_field, position=position))
