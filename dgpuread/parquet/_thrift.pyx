@@ -9,7 +9,7 @@ import numpy as np
 
 cdef extern from "thrift.hpp" namespace "thrift" nogil:
     cpdef enum Kind:
-        SKIP, INTEGER, BINARY, RAW, UNION, BITS, STRUCT, LIST
+        SKIP, INTEGER, BINARY, RAW, UNION, BITS, STRUCT, LIST, CHAIN
 
     const int field_ids "thrift::FIELD_IDS"
 
@@ -48,12 +48,15 @@ def run(const int32_t[:, ::1] steps, blanks, const uint8_t[::1] data, const int6
     cdef Program program
     cdef vector[Part] parts
     cdef int64_t[::1] cells
+    cdef const int64_t* first_start
+    cdef const int64_t* first_size
     cdef size_t part, table, count
     program.steps = <const Step*> &steps[0, 0]
     program.blanks = blanks
     if starts.shape[0]:
+        first_start, first_size = &starts[0], &sizes[0]
         with nogil:
-            parts = flatten(program, base, &starts[0], &sizes[0], starts.shape[0])
+            parts = flatten(program, base, first_start, first_size, starts.shape[0])
     for part in range(parts.size()):
         if parts[part].failed >= 0:
             raise Malformed(parts[part].failed, parts[part].reason.decode())

@@ -11,7 +11,7 @@ import numpy as np
 from dgpuread.errors import CorruptFileError, Error, UnsupportedError
 from dgpuread.parquet.format import MAGIC, Codec, Encoding, PageType
 from dgpuread.parquet.schema import FileSchema, distinct_schemas
-from dgpuread.parquet.thrift import ABSENT, Binary, Bits, Message, Raw, Rows, firsts
+from dgpuread.parquet.thrift import ABSENT, Binary, Bits, Field, Message, Raw, Rows, firsts
 
 TAIL_BYTES = 8  # the footer's length, and MAGIC
 HEAD_BYTES = 64  # enough to tell what a file is when it is not Parquet
@@ -30,10 +30,10 @@ FILE = _table("schema", "first_row_group", "row_groups", "num_rows", "footer_sta
 ROW_GROUP = _table("file", "num_rows", "first_chunk")
 CHUNK = _table("row_group", "start", "size", "uncompressed", "values", "codec", "entry_at", "entry_size")
 _EXTRA_RANGES = ("dictionary", "offset_index", "column_index", "bloom")
-EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")))
+EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")), "string_bytes")
 
 # What every read needs of a chunk. The rest is parsed from its entry when it is asked for.
-_CHUNK = {3: {4: "codec", 5: "values", 6: "uncompressed", 7: "size", 9: "data_page", 11: "dictionary_page"}}
+_CHUNK: Field = {3: {4: "codec", 5: "values", 6: "uncompressed", 7: "size", 9: "data_page", 11: "dictionary_page"}}
 _FOOTER = Message(
     "the footer",
     {
@@ -55,6 +55,7 @@ _EXTRAS = Message(
             13: Rows("page_kinds", {1: "type", 2: "encoding", 3: "count"}),
             14: "bloom_start",
             15: "bloom_size",
+            16: {1: "string_bytes"},
         },
         4: "offset_index_start",
         5: "offset_index_size",
@@ -90,10 +91,17 @@ class Footers:
         starts, sizes = self.chunks["entry_at"][chunks], self.chunks["entry_size"][chunks]
         return message.parse(self.data, starts, sizes, self.namer(chunks))
 
+    def parse_ranges(
+        self, message: Message, chunks: np.ndarray, data: np.ndarray, sizes: np.ndarray, chosen: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Some of the messages that were read for these chunks, which lie back to back in `data`."""
+        return message.parse(data, firsts(sizes)[chosen], sizes[chosen], self.namer(chunks[chosen]))
+
     def extras(self, chunks: np.ndarray) -> np.ndarray:
         """The byte ranges that pruning can use, as EXTRAS, of size 0 where there is none or it lies outside the file.
 
-        A dictionary page is given only if it holds every value of its chunk.
+        A dictionary page is given only if it holds every value of its chunk. `string_bytes` is the size of a
+        chunk's strings once decoded, or ABSENT.
         """
         tables = self.parse_entries(_EXTRAS, chunks)
         found, extras = tables["message"], np.zeros(len(chunks), EXTRAS)
@@ -108,6 +116,7 @@ class Footers:
                 start, size = found[f"{name}_start"], found[f"{name}_size"]
             usable = (start >= len(MAGIC)) & (size > 0) & (size <= limit - start)
             extras[f"{name}_start"], extras[f"{name}_size"] = start * usable, size * usable
+        extras["string_bytes"] = np.where(_outside(found["string_bytes"], MAX_CLAIM), ABSENT, found["string_bytes"])
         return extras
 
 
@@ -228,7 +237,8 @@ def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> 
     short = np.array([schema.written_before("parquet-mr", (1, 2, 9)) for schema in footers.schemas], bool)
     if short.any():
         padding = DICTIONARY_HEADER_BYTES * np.repeat(short[footers.files["schema"][groups["file"]]], per_group)
-        size = np.minimum(size + padding, room)
+        gap = np.roll(start, -1) - start
+        size = np.minimum(size + padding, np.where((gap >= size) & (gap < room), gap, room))
     chunks["start"], chunks["size"] = start, size
     if not groups["num_rows"].all():
         for column in ("start", "size", "uncompressed", "values", "codec"):

@@ -16,6 +16,17 @@ class Physical(enum.IntEnum):
     FIXED_LEN_BYTE_ARRAY = 7
 
 
+# The bytes of a value, where the type alone says. A boolean takes a byte in statistics, and a bit in pages.
+WIDTHS = {
+    Physical.BOOLEAN: 1,
+    Physical.INT32: 4,
+    Physical.INT64: 8,
+    Physical.INT96: 12,
+    Physical.FLOAT: 4,
+    Physical.DOUBLE: 8,
+}
+
+
 class Repetition(enum.IntEnum):
     REQUIRED = 0
     OPTIONAL = 1

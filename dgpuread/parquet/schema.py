@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from dgpuread.errors import CorruptFileError, SchemaError, UnsupportedError
 from dgpuread.parquet.format import MAGIC, Physical, Repetition
-from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Message, Rows, bytes_of, changes, firsts
+from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Field, Message, Raw, Rows, bytes_of, changes, firsts
 from dgpuread.parquet.tree import Leaf, Node
 
 MAX_DEPTH = 99  # groups and the leaf below the root, of which a list takes two. Levels then fit in a byte
@@ -25,8 +25,16 @@ _LAST_ORDERED_TYPE = 15  # FLOAT16. Later logical types have no order, or none t
 _KNOWN_ORDERS = (1, 2)  # the type's own, and IEEE 754's total order
 _PARTS = ("elements", "metadata", "writer", "orders")  # the fields of a footer that a FileSchema is made from
 
-_ELEMENT = {1: "type", 2: "length", 3: "repetition", 4: Binary("name"), 5: "children", 6: "converted", 10: Choice("as")}
-_SCHEMA = Message("the schema", {2: Rows("elements", _ELEMENT), 7: Rows("orders", Choice("order"))})
+_ELEMENT: Field = {
+    1: "type",
+    2: "length",
+    3: "repetition",
+    4: Binary("name"),
+    5: "children",
+    6: "converted",
+    10: Choice("as"),
+}
+_SCHEMA = Message("the schema", {2: Rows("elements", Raw("element", _ELEMENT)), 7: Rows("orders", Choice("order"))})
 
 
 @dataclass(slots=True)
@@ -51,7 +59,8 @@ class FileSchema:
         )
         self._orders = tables["orders"]["order"]
         self._sortable: list[bool] = []
-        self._roots = self._build_tree(tables["elements"].tolist())
+        self._elements = tables["elements"]
+        self._roots = self._build_tree(self._elements.tolist())
         self.names = [root.name for root in self._roots]
 
     def _name(self, _: int) -> str:
@@ -67,7 +76,7 @@ class FileSchema:
         def read(prefix: str, depth: int) -> _Element:
             if (row := next(remaining, None)) is None:
                 raise self._damaged("a group lacks some of its fields")
-            physical, length, repetition, at, size, children, converted, logical = row
+            _, _, physical, length, repetition, at, size, children, converted, logical = row
             try:
                 element = _Element(self._footer[at : at + size].decode(), repetition)
             except UnicodeDecodeError:
@@ -95,8 +104,8 @@ class FileSchema:
         return read("", 0).children
 
     def written_before(self, writer: str, version: tuple[int, ...]) -> bool:
-        """Whether an earlier version of that writer made the file, or one that does not say which it is."""
-        match = re.match(rf"{re.escape(writer)}(?:$| version (\d{{1,9}})\.(\d{{1,9}})\.(\d{{1,9}})| )", self.created_by)
+        """Whether the writer (a regular expression) at an earlier version made the file, or at one not stated."""
+        match = re.match(rf"{writer}(?:$| version (?:(\d{{1,9}})\.(\d{{1,9}})\.(\d{{1,9}}))?)", self.created_by)
         return match is not None and tuple(map(int, match.groups("0"))) < version
 
     def is_sortable(self, leaf: Leaf) -> bool:
@@ -106,6 +115,11 @@ class FileSchema:
     def declares_order(self, leaf: Leaf) -> bool:
         """Whether the file says that the leaf's bounds follow that order."""
         return len(self._orders) == len(self.leaves) and self._orders[leaf.index] in _KNOWN_ORDERS
+
+    @cached_property
+    def elements(self) -> list[bytes]:
+        """Each SchemaElement as it is encoded."""
+        return [self._footer[at : at + size] for at, size in self._elements[["element_at", "element_size"]].tolist()]
 
     @cached_property
     def metadata(self) -> dict[bytes, bytes] | None:
@@ -128,7 +142,10 @@ class FileSchema:
     def nodes(
         self, columns: Sequence[str] | None = None, read_dictionary: Collection[str] = (), int96_unit: str | None = None
     ) -> list[Node]:
-        """A Node for each column. "a.b" is the field b of the struct a: it is named b, and is null where a is."""
+        """A Node for each column. "a.b" is the field b of the struct a: it is named b, and is null where a is.
+
+        A Node with no leaves is a struct of nothing, for which the file stores nothing. It reads as nulls.
+        """
         key = (tuple(self.dictionary_leaves(read_dictionary)) if read_dictionary else (), int96_unit or self.int96_unit)
         if key not in self._nodes:
             self._nodes[key] = self._derive(*key)
@@ -136,7 +153,7 @@ class FileSchema:
         if columns is not None:
             nodes = [self._select(nodes, column) for column in columns]
         for node in nodes:
-            if not node.leaf and _has_empty_struct(node):
+            if _has_empty_struct(node) and any(node.leaves()):
                 raise UnsupportedError(f"{self.name}: column {node.field.name!r} has a struct with no fields")
         return list(nodes)
 
@@ -233,7 +250,7 @@ def _descend(node: Node, names: Sequence[str]) -> Node | None:
         if not pa.types.is_struct(node.field.type) or (index := node.field.type.get_field_index(name)) < 0:
             return None
         node = node.children[index]
-    return replace(node, field=node.field.with_nullable(True)) if names else node
+    return replace(node, field=node.field.with_nullable(node.definition > 0)) if names else node
 
 
 def distinct_schemas(

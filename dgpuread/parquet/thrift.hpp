@@ -16,7 +16,7 @@
 
 namespace thrift {
 
-enum Kind { SKIP, INTEGER, BINARY, RAW, UNION, BITS, STRUCT, LIST };
+enum Kind { SKIP, INTEGER, BINARY, RAW, UNION, BITS, STRUCT, LIST, CHAIN };
 
 constexpr int FIELD_IDS = 32;  // a struct's steps are this many, one for each field id; higher ids are skipped
 constexpr int MAX_DEPTH = 32;  // of what is skipped; Parquet's structures nest 8 deep
@@ -54,7 +54,8 @@ class Reader {
     at = data + start;
     end = at + size;
     cells_left = CELLS_PER_BYTE * size + int64_t(program.blanks[0].size());
-    value(program.steps[0], T_STRUCT, add_row(0));
+    const Step& root = program.steps[0];
+    root.kind == CHAIN ? chain(root, add_row(0)) : value(root, T_STRUCT, add_row(0));
   }
 
  private:
@@ -63,7 +64,7 @@ class Reader {
   const Program& program;
   const uint8_t *data, *at, *end;
   Part& part;
-  int64_t cells_left;
+  int64_t cells_left, chained = 0;
 
   [[noreturn]] static void fail(const char* reason) { throw Malformed{reason}; }
   static bool is_varint(int type) { return type >= T_I16 && type <= T_I64; }
@@ -145,6 +146,22 @@ class Reader {
     Cells& cells = part.tables[table];
     cells.insert(cells.end(), blank.begin(), blank.end());
     return &cells[cells.size() - blank.size()];
+  }
+
+  // Structs that are each followed by as many bytes as their `column` says, up to the first that is not whole.
+  void chain(const Step& step, int64_t* count) {
+    try {
+      while (at < end) {
+        int64_t* row = add_row(step.table);
+        value(program.steps[step.child], T_STRUCT, row);
+        if (row[step.column] < 0) break;
+        ++*count;
+        advance(row[step.column]);
+      }
+    } catch (Malformed) {
+    }
+    chained += *count;
+    part.tables[step.table].resize(chained * program.blanks[step.table].size());
   }
 
   // As in Thrift's own readers, a value of an unexpected type is skipped.

@@ -55,17 +55,29 @@ class Rows:
     item: Field
 
 
-Field = str | dict[int, "Field"] | Binary | Raw | Choice | Bits | Rows | None
+@dataclass(frozen=True)
+class Chain:
+    """Like Rows, for structs that are each followed by as many bytes as their column `body` says.
+
+    It makes up a whole message, holds no Rows, and ends quietly at a struct that is cut off or damaged.
+    """
+
+    name: str
+    item: Field
+    body: str
+
+
+Field = str | dict[int, "Field"] | Binary | Raw | Choice | Bits | Rows | Chain | None
 
 
 class Message:
     """A declared struct. Its own table, "message", has a row for each, with its extent in message_at and _size."""
 
-    def __init__(self, title: str, fields: dict[int, Field]) -> None:
+    def __init__(self, title: str, fields: dict[int, Field] | Chain) -> None:
         self._title = title
         self._blanks: dict[str, dict[str, int]] = {"message": {}}
         self._steps: list[tuple[int, int, int, int]] = []
-        self._add_steps([Raw("message", fields)], "message")
+        self._add_steps([fields if isinstance(fields, Chain) else Raw("message", fields)], "message")
         self._program = np.array(self._steps, np.int32)
         self._rows = [list(blank.values()) for blank in self._blanks.values()]
         self._dtypes = [np.dtype([(column, "i8") for column in blank]) for blank in self._blanks.values()]
@@ -100,10 +112,13 @@ class Message:
                 if isinstance(field, Raw):
                     return Kind.RAW, column, self._add_steps([field.inner], table), 0
                 return Kind.BINARY, column, 0, 0
-            case Rows(name, item):
+            case Rows(name, item) | Chain(name, item):
                 blank[name], self._blanks[name] = 0, {}
                 items = len(self._blanks) - 1
-                return Kind.LIST, column, self._add_steps([item], name), items
+                child = self._add_steps([item], name)
+                if isinstance(field, Chain):
+                    return Kind.CHAIN, list(self._blanks[name]).index(field.body), child, items
+                return Kind.LIST, column, child, items
             case Choice(name) | Bits(name):
                 blank[name] = ABSENT
                 return Kind.UNION if isinstance(field, Choice) else Kind.BITS, column, 0, 0
@@ -118,6 +133,11 @@ def _dense(values: np.ndarray) -> np.ndarray:
 def firsts(counts: np.ndarray) -> np.ndarray:
     """Where each of these runs starts when they lie back to back: for a Rows column, each list's first row."""
     return np.cumsum(counts) - counts
+
+
+def positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The integers of these runs, back to back."""
+    return np.repeat(starts - firsts(counts), counts) + np.arange(counts.sum())
 
 
 def bytes_of(data: np.ndarray, row: np.void, name: str) -> bytes:
