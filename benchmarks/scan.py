@@ -1,0 +1,99 @@
+"""From paths to every column decoded in device memory, footers included, with nothing cached but the page cache."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import dgpuread as dgr
+from benchmarks import cudf_peer, workloads
+from benchmarks.harness import OURS, Bench, Case
+from dgpuread import cuda
+from dgpuread.ops.gather import slice_rows
+
+HEADLINE = ("tpch/lineitem", "lineitem-pyarrow", "lineitem-duckdb", "small-files", "weblog")
+LARGE_FILES = tuple(name for name in HEADLINE if name != "small-files")
+OTHERS = ("documents", "lineitem-zstd", "lineitem-delta", "lineitem-cudf")
+ALL_FILES_GOALS = {**dict.fromkeys(HEADLINE, 1.5), "lineitem-cudf": 1}
+MEMORY_FACTOR, MEMORY_WINDOW_GIB = 1.2, 2
+
+
+def present(bench: Bench, names: Sequence[str]) -> list[str]:
+    """Those of the workloads that were asked for and can be had, written together where they are missing."""
+    chosen = [name for name in bench.chosen(names) if workloads.available(bench.data, name)]
+    workloads.write(bench.data, chosen, bench.scale)
+    return chosen
+
+
+def file_bytes(files: Sequence[str]) -> int:
+    return sum(map(os.path.getsize, files))
+
+
+@functools.lru_cache(maxsize=4)
+def _row_group(path: str, index: int) -> pa.Table:
+    return pq.ParquetFile(path).read_row_group(index)
+
+
+def check(bench: Bench, case: Case, table: dgr.Table, files: Sequence[str]) -> None:
+    """Compare the number of rows with pyarrow's, and the values of all row groups, or of the last and one other."""
+    if bench.check == "none":
+        return
+    groups = []
+    for path in files:
+        footer = pq.read_metadata(path)
+        groups += [(path, index, footer.row_group(index).num_rows) for index in range(footer.num_row_groups)]
+    ends = np.cumsum([rows for *_, rows in groups]).tolist()
+    if table.num_rows != ends[-1]:
+        raise AssertionError(f"read {table.num_rows:,} rows of {ends[-1]:,}")
+    for position in range(len(groups)) if bench.check == "all" else {len(groups) // 3, len(groups) - 1}:
+        path, index, rows = groups[position]
+        case.check(slice_rows(table, ends[position] - rows, ends[position]), _row_group(path, index))
+
+
+def time_readers(bench: Bench, case: Case, sources: Sequence[Any], files: Sequence[str], **cudf_options: Any) -> None:
+    """Time us and cuDF on `sources`, which hold the same as `files`."""
+    cuda.budget.reset_peak()
+    before = cuda.budget.in_use
+    table = case.time(OURS, lambda: dgr.read_table(list(sources), device=bench.device))
+    rows = table.num_rows
+    if bench.device == "gpu":
+        output, peak = table.nbytes / 2**30, (cuda.budget.peak - before) / 2**30
+        case.note(output_gib=output, peak_gib=peak)
+    check(bench, case, table, files)
+    del table
+    if cudf_peer.load(bench) and (found := cudf_peer.time_read(case, sources, **cudf_options)) != rows:
+        raise AssertionError(f"cuDF read {found:,} rows, and we {rows:,}")
+
+
+def _all_files(bench: Bench, workload: str) -> None:
+    files = bench.files(workload)
+    with bench.case("all files", workload, file_bytes(files)) as case:
+        time_readers(bench, case, files, files)
+        if workload in ALL_FILES_GOALS:
+            case.speedup(cudf_peer.NAME, ALL_FILES_GOALS[workload])
+        if notes := case.record["notes"]:
+            window = max(0, notes["peak_gib"] - MEMORY_FACTOR * notes["output_gib"])
+            case.goal(f"GiB over {MEMORY_FACTOR}x the output", window, at_most=MEMORY_WINDOW_GIB)
+        if workload in HEADLINE and bench.peer("pyarrow"):  # to host memory; it takes seconds, so it runs once
+            case.time("pyarrow", lambda: pq.read_table(files, partitioning=None), repeats=1, warm_up=False)
+
+
+def _one_file(bench: Bench, workload: str) -> None:
+    files = bench.files(workload)[:1]
+    with bench.case("one file", workload, file_bytes(files)) as case:
+        time_readers(bench, case, files, files)
+        if workload in LARGE_FILES:
+            case.speedup(cudf_peer.NAME, 3)
+
+
+def run(bench: Bench) -> None:
+    for workload in present(bench, HEADLINE + OTHERS):
+        _all_files(bench, workload)
+        _one_file(bench, workload)
+    bench.mean_speedup("all files", cudf_peer.NAME, 2, HEADLINE)
