@@ -14,7 +14,6 @@ from dgpuread.errors import SchemaError, UnsupportedError
 from dgpuread.ops import literals, types
 from dgpuread.ops.steps import Step, choose, compute, literal, require, test, view
 from dgpuread.ops.types import (
-    BOOL,
     FLOAT64,
     INSTANTS,
     INT64,

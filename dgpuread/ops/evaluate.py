@@ -9,6 +9,7 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.evaluate_cpu import run_on_cpu
+from dgpuread.ops.evaluate_gpu import run_on_gpu
 from dgpuread.ops.expressions import Expression, Formula
 from dgpuread.ops.gather import gather, null_column
 from dgpuread.ops.literals import raw_array
@@ -35,8 +36,6 @@ def _computed(table: Table, outputs: Sequence[Step], known: dict[Step, AnyColumn
             known[step] = _constant(step, table.num_rows, table.device)
     if pending := [step for step in dict.fromkeys(outputs) if step not in known]:
         inputs = {step: column for step, column in known.items() if step.op in INPUTS}
-        if table.device == "gpu":
-            from dgpuread.ops.evaluate_gpu import run_on_gpu
         run = run_on_cpu if table.device == "cpu" else run_on_gpu
         known.update(zip(pending, run(inputs, pending, table.num_rows), strict=True))
     return [known[step] for step in outputs]

@@ -34,7 +34,7 @@ class ColumnRef:
 
 @dataclass(frozen=True, eq=False)
 class Literal:
-    """A Python or Arrow scalar, or an op's setting, such as the tuple or Arrow array of `isin` or the type of `cast`."""
+    """A Python or Arrow scalar, or an op's setting, such as the tuple or Arrow array of `isin`."""
 
     value: Any
 

@@ -1,4 +1,4 @@
-"""Checks an expression against a schema and turns it into steps. What each op means is decided here, for both devices."""
+"""Checks an expression against a schema and turns it into steps, which fixes its meaning for both devices."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dgpuread.ops.expressions import (
     Literal,
     as_expression,
 )
-from dgpuread.ops.steps import Step, choose, literal, test
+from dgpuread.ops.steps import Step, choose, fill_null, literal, test
 from dgpuread.ops.table import field_index
 from dgpuread.ops.types import BOOL, BYTES, INSTANTS, INT64, TEXT, family
 from dgpuread.table.column import storage_type
@@ -49,6 +49,7 @@ class _Lowering:
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
         self._done: dict[Expression, Step] = {}
+        self._decoded: dict[Step, Step] = {}
 
     def step(self, expression: Expression) -> Step:
         if isinstance(expression, Literal):
@@ -75,7 +76,9 @@ class _Lowering:
 
     def _value(self, expression: Expression, families: frozenset[str] | None = None, null: Any = None) -> Step:
         """An operand, out of its dictionary. With `families` it must be of one, and `null` is a type among them."""
-        step = decoded(self.step(expression))
+        step = self.step(expression)
+        if pa.types.is_dictionary(step.type):
+            step = self._decoded.setdefault(step, decoded(step))
         if families and family(step.type) == "null":
             return literal(None, null)
         if families and family(step.type) not in families:
@@ -108,9 +111,11 @@ class _Lowering:
             case "isin", a, Literal(value=values):
                 return _membership(self._value(a), values)
             case "fillna", a, b:
-                return self._either(test("not", test("is_null", self._value(a))), a, b)
+                value, fill = self._alike(a, b)
+                return value if family(value.type) == "null" else fill_null(value, fill, value)
             case "where", a, condition, b:
-                return self._either(self._condition(condition), a, b)
+                value, other = self._alike(a, b)
+                return value if family(value.type) == "null" else choose(self._condition(condition), value, other)
             case "cast", a, Literal(value=kind):
                 return _cast(self.step(a), kind)
             case "encode", a:
@@ -144,7 +149,8 @@ class _Lowering:
             return choose(test("is_null", step), literal(None, BOOL), restated)
         return test(restated[0], step, restated[1])
 
-    def _either(self, condition: Step, a: Expression, b: Expression) -> Step:
+    def _alike(self, a: Expression, b: Expression) -> tuple[Step, Step]:
+        """Two operands in one type."""
         chosen, other = self._value(a), self._value(b)
         if "other" in (family(chosen.type), family(other.type)):
             raise UnsupportedError("values of a nested type cannot be replaced")
@@ -153,9 +159,7 @@ class _Lowering:
         elif isinstance(a, Literal):
             chosen = _adopted(a.value, other.type) or chosen
         kind = types.common_type(chosen.type, other.type)
-        if family(kind) == "null":
-            return chosen
-        return choose(condition, converted(chosen, kind), converted(other, kind))
+        return converted(chosen, kind), converted(other, kind)
 
 
 def _adopted(value: Any, kind: pa.DataType) -> Step | None:
@@ -179,7 +183,7 @@ def _membership(step: Step, values: Any) -> Step:
         found = choose(test("ne", step, step), literal(len(numbers) < len(members), BOOL), _isin(step, numbers))
     else:
         found = _isin(step, members)
-    return choose(test("is_null", step), literal(has_null, BOOL), found)
+    return fill_null(step, literal(has_null, BOOL), found)
 
 
 def _isin(step: Step, members: pa.Array) -> Step:

@@ -11,7 +11,7 @@ A step works on machine types (`types.machine_type`), and its result is null whe
     trunc, floor, rint     of floats
     eq, ne, lt, le, gt, ge of one machine type
     and, or, not, is_null  three-valued; `is_null` is never null
-    choose                 the second operand where the first is true, else the third
+    choose                 the second operand where the first is true, else the third, which `value` says is not null
     require                the first operand, and a failure where it is not null and the second is false
     isin                   whether the operand is in the Arrow array `value`
     lookup                 for the pair of arrays `value`, the second's item at the last of the first not above it
@@ -72,6 +72,11 @@ def test(op: str, first: Step, *others: Any) -> Step:
 
 def choose(condition: Step, chosen: Step, other: Any) -> Step:
     return Step("choose", chosen.type, (condition, chosen, _beside(chosen, other)))
+
+
+def fill_null(source: Step, fill: Step, result: Step) -> Step:
+    """`fill` where `source` is null, and elsewhere `result`, which is null only where `source` is."""
+    return Step("choose", fill.type, (test("is_null", source), fill, result), value=True)
 
 
 def require(step: Step, condition: Step, failure: str) -> Step:

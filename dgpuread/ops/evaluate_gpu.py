@@ -1,0 +1,320 @@
+"""Carries out steps as one generated kernel.
+
+The source holds only ops, machine types and positions. Addresses and literals reach the kernel in an array of words,
+so one compiled kernel serves every expression of its shape.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgpuread import cuda
+from dgpuread.ops.evaluate_cpu import WIDE_MARGIN, to_machine
+from dgpuread.ops.hashing import address
+from dgpuread.ops.steps import Step, in_order
+from dgpuread.ops.types import BYTES, INT128, INT256, machine_type
+from dgpuread.table.arrow import fixed_values, string_bytes
+from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, item_width, layout_of
+
+KERNELS = cuda.Module("ops/evaluate.cu")
+HEADER = cuda.Module("ops/evaluate.cuh")
+# A thread of a short kernel takes several rows, to have more loads in flight. A long one has enough in a single row.
+SHORT_KERNEL_STEPS, SHORT_KERNEL_ROWS = 40, 4
+
+_C_TYPES = {
+    pa.bool_(): "bool",
+    **{pa.type_for_alias(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{pa.type_for_alias(f"uint{bits}"): f"u{bits}" for bits in (8, 16, 32, 64)},
+    pa.float16(): "u16",
+    pa.float32(): "float",
+    pa.float64(): "double",
+    INT128: "i128",
+    INT256: "i256",
+    BYTES: "Text",
+}
+_FLOATS, _WIDE = ("float", "double"), {"i128": INT128, "i256": INT256}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_COMPARISONS = {"eq": "{0} == {1}", "ne": "!({0} == {1})", "le": "{0} <= {1}", "ge": "{1} <= {0}"}
+_COMPARISONS |= {"lt": "!({1} <= {0})", "gt": "!({0} <= {1})"}
+_FLOAT_COMPARISONS = _COMPARISONS | {"lt": "{0} < {1}", "gt": "{0} > {1}"}  # NaN is in no order
+
+_SOURCE = """#include "ops/evaluate.cuh"
+
+constexpr int ROWS = {rows};
+
+struct Results {{
+    {fields}
+}};
+
+// `slot` is this thread's own even past the last row, where `row` is the last row again.
+DEVICE Results compute(const u64* __restrict__ words, i64 row, i64 slot, u32& failure) {{
+    {statements}
+    return {{{results}}};
+}}
+
+KERNEL(THREADS) evaluate(const u64* __restrict__ words, u32* first_failure, i64 rows) {{
+    const i64 first = i64(blockIdx.x) * THREADS * ROWS + threadIdx.x;
+    u32 failure = NO_FAILURE;
+    Results results[ROWS];
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i)
+        results[i] = compute(words, lesser(first + i * THREADS, rows - 1), first + i * THREADS, failure);
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {{
+        const i64 row = first + i * THREADS;
+        const bool live = row < rows;
+        {stores}
+    }}
+    if (failure != NO_FAILURE) atomicMin(first_failure, failure);
+}}
+"""
+
+
+@functools.cache
+def _module(source: str) -> cuda.Module:
+    return cuda.Module("ops/expression", source)
+
+
+def _c_type(kind: pa.DataType) -> str | None:
+    """None for a type of which steps can only ask whether it is null."""
+    return _C_TYPES.get(machine_type(kind))
+
+
+def _fixed_width(kind: pa.DataType) -> int:
+    return item_width(kind) if layout_of(kind) is Layout.FIXED else 0
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A step in the source."""
+
+    name: str
+    type: str | None
+    valid: str  # a condition
+    nullable: bool  # whether that may be false with these inputs
+
+
+class Program:
+    """The source and the arguments of one kernel, and the columns that it fills."""
+
+    def __init__(self, inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step], rows: int) -> None:
+        self._inputs, self._rows = inputs, rows
+        self._steps = in_order(outputs, inputs)
+        self._words = [HEADER.constant("NO_FAILURE"), 0]  # the kernel writes the first; two keep the rest aligned
+        self._buffers: list[cuda.Buffer] = []
+        self._values: dict[Step, _Value] = {}
+        self._statements: list[str] = []
+        self._stores: list[str] = []
+        simple = all(_c_type(step.type) not in ("Text", "i256") for step in self._steps)
+        self._per_thread = SHORT_KERNEL_ROWS if simple and len(self._steps) <= SHORT_KERNEL_STEPS else 1
+        for number, step in enumerate(self._steps):
+            self._values[step] = self._define(number, step)
+        self._columns = [self._output(number, step) for number, step in enumerate(outputs)]
+        results = [self._values[step] for step in outputs]
+        self.source = _SOURCE.format(
+            rows=self._per_thread,
+            fields="\n    ".join(f"{value.type} value{i}; bool valid{i};" for i, value in enumerate(results)),
+            statements="\n    ".join(self._statements),
+            results=", ".join(f"{value.name}, {value.valid}" for value in results),
+            stores="\n        ".join(self._stores),
+        )
+
+    def _word(self, value: int | cuda.Buffer | None) -> str:
+        if isinstance(value, cuda.Buffer):
+            self._buffers.append(value)
+        self._words.append(value % 2**64 if isinstance(value, int) else address(value))
+        return f"words[{len(self._words) - 1}]"
+
+    def _literal(self, step: Step, kind: str) -> str:
+        if kind == "Text":
+            data = self._word(cuda.upload(np.frombuffer(step.value, np.uint8)))
+            return f"Text{{reinterpret_cast<const u8*>({data}), i64({self._word(len(step.value))})}}"
+        bits, width = step.value, item_width(machine_type(step.type))
+        if pa.types.is_floating(machine_type(step.type)):
+            bits = np.array(bits, f"f{width}").view(f"u{width}")
+        start = len(self._words)
+        for shift in range(0, 8 * width, 64):
+            self._word(int(bits) >> shift)
+        return f"load<{kind}>(u64(words + {start}), 0)"
+
+    def _load(self, column: DeviceColumn, row: str) -> str:
+        if (kind := _c_type(column.type)) != "Text":
+            return f"load<{kind}>({self._word(column.data)}, {row})"
+        data, offsets, width = map(self._word, (column.data, column.offsets, _fixed_width(column.type)))
+        return f"load_text({data}, {offsets}, {width}, {row})"
+
+    def _members(self, values: pa.Array) -> str:
+        members = pc.unique(to_machine(values)).sort()
+        data = np.empty(0, np.uint8)
+        if len(members) and members.type == BYTES:
+            sizes, text = string_bytes(members)
+            self._buffers.append(stored := cuda.upload(text))
+            data = np.stack([stored.ptr + np.cumsum(sizes) - sizes, sizes], axis=1)  # an array of Text
+        elif len(members):
+            data = fixed_values(members)
+        return f"{self._word(cuda.upload(data))}, {self._word(len(members))}"
+
+    def _define(self, number: int, step: Step) -> _Value:
+        """Add the statements that give `v<number>`, its validity `k<number>`, and whether it fails, `f<number>`."""
+        name, valid, fails, kind = f"v{number}", f"k{number}", f"f{number}", _c_type(step.type)
+        if step.op == "literal":
+            if kind:
+                self._statements.append(
+                    f"const {kind} {name}{{{'' if step.value is None else self._literal(step, kind)}}};"
+                )
+            return _Value(name, kind, "false" if step.value is None else "true", step.value is None)
+        if step in self._inputs:
+            column = self._inputs[step]
+            self._statements.append(f"const bool {valid} = load_valid({self._word(column.validity)}, row);")
+            if kind:
+                self._statements.append(f"const {kind} {name} = {self._load(column, 'row')};")
+            return _Value(name, kind, valid, column.validity is not None)
+        args = [self._values[arg] for arg in step.args]
+        if step.op == "view":
+            return args[0]
+        condition, nullable = self._validity(step, args)
+        self._statements.append(f"const bool {valid} = {condition};")
+        if step.failure:
+            self._statements.append(f"bool {fails} = false;")
+        if kind:
+            self._statements.append(f"const {kind} {name} = {self._formula(step, args, kind, valid, fails)};")
+        if step.failure:
+            self._statements.append(f"if ({valid} & {fails}) failure = lesser(failure, {number}u);")
+        return _Value(name, kind, valid, nullable)
+
+    def _code(self, step: Step) -> tuple[DeviceColumn, str]:
+        """The entries of a "decode" step's dictionary, and this row's place among them."""
+        column = self._inputs[step.args[0]]
+        return column.children[0], f"load<i32>({self._word(column.data)}, row)"
+
+    def _validity(self, step: Step, args: list[_Value]) -> tuple[str, bool]:
+        a, b = args[0], args[-1]
+        match step.op:
+            case "is_null":
+                return "true", False
+            case "require":
+                return a.valid, a.nullable
+            case "decode":
+                entries, code = self._code(step)
+                nullable = a.nullable or entries.validity is not None
+                return f"{a.valid} && load_valid({self._word(entries.validity)}, {code})", nullable
+            case "choose":
+                nullable = args[1].nullable or (b.nullable and not step.value)
+                return f"{a.valid} & {a.name} ? {args[1].valid} : {b.valid}", nullable
+            case "and" | "or":
+                sign = "!" if step.op == "and" else ""
+                decided = f"({a.valid} & {sign}{a.name}) | ({b.valid} & {sign}{b.name})"
+                return f"({a.valid} & {b.valid}) | {decided}", a.nullable or b.nullable
+        return " & ".join(arg.valid for arg in args), any(arg.nullable for arg in args)
+
+    def _formula(self, step: Step, args: list[_Value], kind: str, valid: str, fails: str) -> str:
+        op, a, b = step.op, args[0], args[-1]
+        match op:
+            case "decode":
+                return f"{valid} ? {self._load(*self._code(step))} : {kind}{{}}"
+            case "convert":
+                return _conversion(a, step.args[0].type, kind, step.type)
+            case "add" | "sub" | "mul" | "div":
+                result = f" {_SYMBOLS[op]} ".join
+                if not step.failure:
+                    return result([a.name, b.name])
+                if kind in _WIDE:
+                    estimate = result(f"to_double({arg.name})" for arg in args)
+                    limit = WIDE_MARGIN * 10 ** _WIDE[kind].precision
+                    return f"({fails} = fabs({estimate}) > {limit}, {result([a.name, b.name])})"
+                wide = result(f"widened({arg.name})" for arg in args)
+                return f"({fails} = {wide} != widened({kind}({wide})), {kind}({wide}))"
+            case _ if op in _COMPARISONS:
+                return (_FLOAT_COMPARISONS if a.type in _FLOATS else _COMPARISONS)[op].format(a.name, b.name)
+            case "and":
+                return f"(!{a.valid} | {a.name}) & (!{b.valid} | {b.name})"
+            case "or":
+                return f"({a.valid} & {a.name}) | ({b.valid} & {b.name})"
+            case "not":
+                return f"!{a.name}"
+            case "is_null":
+                return f"!{a.valid}"
+            case "choose":
+                return f"{a.valid} & {a.name} ? {args[1].name} : {b.name}"
+            case "require":
+                return f"({fails} = {b.valid} & !{b.name}, {a.name})"
+            case "isin":
+                return f"isin({a.name}, {self._members(step.value)})"
+            case "lookup":
+                starts, items = (self._word(cuda.upload(array)) for array in step.value)
+                return f"lookup({a.name}, {starts}, {items}, {self._word(len(step.value[0]))})"
+            case "print_integer" | "print_date":
+                room = cuda.empty(HEADER.constant("PRINT_BYTES") * (self._rows + HEADER.constant("THREADS")))
+                return f"{op}({a.name}, {self._word(room)} + slot * PRINT_BYTES)"
+        return f"{op}({', '.join([arg.name for arg in args] + [fails] * bool(step.failure))})"
+
+    def _output(self, number: int, step: Step) -> DeviceColumn:
+        """The column that the kernel fills. That of text has each row's address as its data, and sizes as offsets."""
+        value, rows = self._values[step], self._rows
+        result, valid = f"results[i].value{number}", f"results[i].valid{number}"
+        validity = cuda.empty(bitmap_bytes(rows)) if value.nullable else None
+        self._stores.append(f"store_valid({self._word(validity)}, row, live, {valid});")
+        if value.type == "Text":
+            data, offsets, width = cuda.empty(8 * rows), cuda.empty(8 * (rows + 1)), self._word(_fixed_width(step.type))
+            parts = [(data, f"{valid} ? u64({result}.data) : 0"), (offsets, f"{valid} ? u64({result}.size) : {width}")]
+        else:
+            data, offsets = cuda.empty(item_width(step.type) * rows), None
+            parts = [(data, f"{valid} ? {result} : {value.type}{{}}")]
+        self._stores += [f"if (live) store({self._word(buffer)}, row, {item});" for buffer, item in parts]
+        return DeviceColumn(step.type, rows, validity, data, offsets)
+
+    def run(self) -> list[DeviceColumn]:
+        """Waits for the device once, and only if a step can fail or an output is text."""
+        words, rows, threads = cuda.upload(np.array(self._words, np.uint64)), self._rows, HEADER.constant("THREADS")
+        blocks = cuda.blocks_for(rows, threads * self._per_thread)
+        _module(self.source).launch("evaluate", blocks, threads, words, words, rows)
+        offsets = [cuda.prefix_sum(c.offsets, rows, out=c.offsets) for c in self._columns if c.offsets]
+        if not offsets and not any(step.failure for step in self._steps):
+            return self._columns
+        failure, *sizes = np.concatenate(
+            cuda.download_all([words.view(0, 8), *(o.view(8 * rows) for o in offsets)])
+        ).view(np.int64)
+        if failure != HEADER.constant("NO_FAILURE"):
+            raise self._steps[failure].error()
+        return [_with_text(column, sizes.pop(0)) if column.offsets else column for column in self._columns]
+
+
+def _conversion(value: _Value, source: pa.DataType, kind: str, target: pa.DataType) -> str:
+    if machine_type(source) == pa.float16():
+        return f"from_half({value.name})"
+    if machine_type(target) == pa.float16():
+        return f"to_half({value.name})"
+    if value.type in _WIDE and kind == "double":
+        return f"to_double({value.name})"
+    if value.type == "double" and kind in _WIDE:
+        return f"{kind}(to_wide({value.name}))"
+    return f"{kind}(i128({value.name}))" if "i256" in (value.type, kind) else f"{kind}({value.name})"
+
+
+def _with_text(column: DeviceColumn, size: int) -> DeviceColumn:
+    data, threads = cuda.empty(size), HEADER.constant("THREADS")
+    blocks = cuda.blocks_for(column.length, threads)
+    KERNELS.launch("copy_text", blocks, threads, column.data, column.offsets, data, column.length)
+    return replace(column, data=data, offsets=column.offsets if column.layout is Layout.BYTES else None)
+
+
+def _relabelled(step: Step, inputs: Mapping[Step, DeviceColumn]) -> DeviceColumn | None:
+    """An input under the type of `step`, when that is all there is to it."""
+    base = step
+    while base.op == "view":
+        base = base.args[0]
+    same = base in inputs and _fixed_width(base.type) == _fixed_width(step.type)
+    return replace(inputs[base], type=step.type) if same else None
+
+
+def run_on_gpu(inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step], rows: int) -> list[DeviceColumn]:
+    columns = {step: column for step in outputs if (column := _relabelled(step, inputs)) is not None}
+    if pending := [step for step in outputs if step not in columns]:
+        columns.update(zip(pending, Program(inputs, pending, rows).run(), strict=True))
+    return [columns[step] for step in outputs]
