@@ -8,9 +8,9 @@ import functools
 import itertools
 import random
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import sleep
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,8 @@ FIRST_BACKOFF = 0.05  # seconds; it doubles, so the attempts span at most 6.4 s
 LARGEST_GAP = 256 << 10  # takes less time to download than another request takes to answer
 LARGEST_REQUEST = 8 << 20  # an object store serves one connection slowly, and many at once well
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 _TRY_LATER = (408, 429)  # the HTTP statuses below 500 that may pass
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ Wanted = list[tuple[int, np.ndarray]]  # offsets in a file, and the arrays to fi
 
 
 def without_credentials(text: str) -> str:
-    """`text` less the user, the password and the query of any URL in it."""
-    return _CREDENTIALS.sub("", text)
+    """`text` less the user, the password and the web query of any URL in it."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 class _ShortRead(OSError):
@@ -51,7 +52,7 @@ def _retrying(name: str, action: Callable[[], T]) -> T:
             failure, may_pass = _explain(name, error, attempt)
         if not may_pass or attempt == ATTEMPTS:
             break
-        time.sleep(FIRST_BACKOFF * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+        sleep(FIRST_BACKOFF * 2 ** (attempt - 1) * random.uniform(0.5, 1))
     raise failure
 
 
@@ -65,7 +66,7 @@ def _explain(name: str, error: BaseException, attempts: int) -> tuple[Exception,
         return FileNotFoundError(errno.ENOENT, "No such file or directory", name), False
     if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
         return PermissionError(errno.EACCES, f"Access was refused ({cause})", name), False
-    if status == 416:  # the range lies past the end
+    if status == 416 or "InvalidRange" in str(error.__cause__):  # the range lies past the end
         return native.changed(name), False
     if isinstance(error, _ShortRead):
         return CorruptFileError(f"{name}: a read came back short, {attempts} times: {error}"), True
@@ -110,6 +111,9 @@ class RemoteFile:
             return self.whole[start:stop]
         if self._direct:
             data = sync(self.filesystem.loop, self._direct, f"bytes={start}-{stop - 1}")
+        elif type(self.filesystem).__module__ == "fsspec.implementations.arrow":  # its cat_file fails at offset 0
+            with self.filesystem.fs.open_input_file(self.path) as file:
+                data = file.read_at(stop - start, start)
         else:
             data = self.filesystem.cat_file(self.path, start=start, end=stop)
         if len(data) == self.size > stop - start:

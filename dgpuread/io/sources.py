@@ -107,7 +107,8 @@ class Sources:
 
     def token(self) -> str:
         """Equal for the same files unchanged. A buffer or a file object gets a new one each time that it is opened."""
-        identity = (self.names, self.relative, self.sizes.tolist(), self.versions)
+        stores = [(m.path, m.filesystem.storage_options) for m in self.members if isinstance(m, RemoteFile)]
+        identity = (self.names, self.relative, self.sizes.tolist(), self.versions, stores)
         return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
 
     def checked(self, ranges: np.ndarray) -> np.ndarray:
@@ -220,6 +221,8 @@ def _is_path(item: object) -> bool:
 def _add_object(item: Any, listing: Listing) -> None:
     name = f"<buffer {len(listing.members)}>"
     member: Member
+    if hasattr(item, "fs") and hasattr(item, "open"):  # from fsspec.open, and not yet entered
+        return list_remote([item.path], None, item.fs, listing)
     if isinstance(item, io.BytesIO):
         item = item.getvalue()  # shares the bytes, and leaves the object free to be closed
     if isinstance(item, io.TextIOBase):
