@@ -13,10 +13,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dgpuread.ops.aggregate import host_doubles, host_ids
+from dgpuread import cuda
+from dgpuread.ops.aggregate import device_ids, host_doubles, host_ids, unit_of
 from dgpuread.ops.dispatch import or_on_cpu
 from dgpuread.ops.distinct import Groups
-from dgpuread.table.column import AnyColumn
+from dgpuread.ops.hashing import address
+from dgpuread.ops.sort_key import sort_keys
+from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes
+
+KERNELS = cuda.Module("ops/aggregate_moments.cu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,11 @@ def deviations(groups: Groups, total: Any, count: Any, parts: Sequence[Any]) -> 
 
     `parts` is one column of values, or the total, count, drift and squares of partial results.
     """
-    raise NotImplementedError
+    outputs, threads = [cuda.empty(8 * groups.length) for _ in range(2)], KERNELS.constant("THREADS")
+    rows = (sort_keys(parts[:1]), unit_of(parts[0].type), *([part.data for part in parts[1:]] or [None] * 3))
+    arguments: tuple = (*rows, groups.length, *device_ids(groups), total.data, count.data, *outputs)
+    KERNELS.launch("deviations", cuda.blocks_for(groups.length, threads), threads, *arguments)
+    return [DeviceColumn(pa.float64(), groups.length, data=output) for output in outputs]
 
 
 @np.errstate(all="ignore")
@@ -69,4 +78,17 @@ def _divide_on_cpu(ratio: Ratio) -> pa.ChunkedArray:
 @or_on_cpu(lambda groups, ratios: [_divide_on_cpu(ratio) for ratio in ratios])
 def divide(groups: Groups, ratios: Sequence[Ratio]) -> list[AnyColumn]:
     """Each ratio as a column, with a row for each group."""
-    raise NotImplementedError
+    if not ratios:
+        return []
+    length, threads = groups.count, KERNELS.constant("THREADS")
+    columns, records = [], []
+    for ratio in ratios:
+        width = ratio.type.byte_width
+        validity, data = cuda.empty(bitmap_bytes(length)), cuda.empty(width * length)
+        columns.append(DeviceColumn(ratio.type, length, validity, data))
+        inputs = [0 if part is None else address(part.data) for part in (ratio.numerator, ratio.count, ratio.drift)]
+        floating = pa.types.is_floating(ratio.type)
+        records.append((*inputs, data.ptr, validity.ptr, ratio.ddof, width, floating, ratio.root))
+    table = cuda.upload(np.array(records, KERNELS.struct("Ratio")))
+    KERNELS.launch("divide", (cuda.blocks_for(length, threads), len(ratios)), threads, table, length)
+    return columns

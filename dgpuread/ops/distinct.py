@@ -7,13 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dgpuread.errors import SchemaError
+from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.gather import take
-from dgpuread.ops.table import Table, field_index
-from dgpuread.table.column import AnyColumn, Layout, child_types, layout_of, storage_type
+from dgpuread.ops.hashing import column_views
+from dgpuread.ops.mask import index_type
+from dgpuread.ops.sort_key import check_flat, comparable, sort_keys
+from dgpuread.ops.table import Table
+from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes
+
+KERNELS = cuda.Module("ops/distinct.cu")
+SMALL_SLOTS = 1 << 16  # tried first, since most groupings have few groups
+MEDIUM_SLOTS = 1 << 22  # about what the L2 cache holds
+PATIENCE = 48  # probes for one row, after which a table that was only tried counts as full
+BLOCKS_PER_MULTIPROCESSOR = 16  # for kernels whose threads stride over the rows: enough to even out the last wave
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,33 +39,8 @@ class Groups:
         return cls(device, length, 1)
 
 
-def check_flat(schema: pa.Schema, names: Sequence[str], action: str) -> None:
-    for name in names:
-        kind = schema.field(field_index(schema, name)).type
-        values = child_types(kind)[0] if layout_of(kind) is Layout.DICTIONARY else kind
-        if layout_of(values) not in (Layout.FIXED, Layout.BYTES):
-            raise SchemaError(f"cannot {action} column {name!r}, of the nested type {kind}")
-
-
-def comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The same values in a type that pyarrow hashes and sorts, with one zero and one NaN."""
-    types, kind = pa.types, storage_type(column.type)
-    if kind != column.type:
-        return comparable(pa.chunked_array([chunk.storage for chunk in column.chunks], kind))
-    if types.is_dictionary(kind):
-        values = [comparable(pa.chunked_array([chunk.dictionary])).take(chunk.indices) for chunk in column.chunks]
-        none = comparable(pa.chunked_array([], kind.value_type))
-        return pa.chunked_array([part for chunk in values for part in chunk.chunks], none.type)
-    if types.is_floating(kind):
-        column = column.cast(pa.float64())
-        return pc.if_else(pc.is_nan(column), np.nan, pc.add(column, 0.0))
-    if types.is_decimal(kind) and kind.bit_width < 128:
-        return column.cast(pa.decimal128(kind.precision, kind.scale))
-    if types.is_temporal(kind) and not types.is_interval(kind):
-        return column.cast(pa.type_for_alias(f"int{kind.bit_width}"))
-    if layout_of(kind) is Layout.BYTES:
-        return column.cast(pa.large_binary())
-    return column.cast(pa.int8()) if types.is_null(kind) else column
+def striding_blocks(items: int, per_block: int) -> int:
+    return min(cuda.blocks_for(items, per_block), BLOCKS_PER_MULTIPROCESSOR * cuda.device_info().multiprocessors)
 
 
 def _number_on_cpu(keys: Sequence[pa.ChunkedArray], required: int = 0, last: bool = False) -> Groups:
@@ -78,13 +61,69 @@ def _number_on_cpu(keys: Sequence[pa.ChunkedArray], required: int = 0, last: boo
     return Groups("cpu", length, len(rows), pa.chunked_array([ids]), pa.chunked_array([rows]))
 
 
+class _Numbering:
+    """The buffers and the steps of `number_groups` on the GPU."""
+
+    def __init__(self, keys: Sequence[DeviceColumn], required: int, last: bool) -> None:
+        self.keys, self.length = keys, len(keys[0])
+        self.kind = index_type(4 * self.length)  # an id first holds a slot, and there are under four for each row
+        self.words = bitmap_bytes(self.length) // 4
+        self.marks, self.ids = cuda.empty(8 * self.words), cuda.empty(self.kind.byte_width * self.length)
+        self.counts = self.marks.view(4 * self.words)
+        views = column_views(keys)
+        required *= bool((views["validity"] | views["entry_validity"]).any())
+        self.views = cuda.upload(views)
+        pointers = (self.views.ptr, self.marks.ptr, self.counts.ptr, self.ids.ptr)
+        fields = (views[[0, -1]], *pointers, self.length, len(keys), required, self.kind.byte_width, last)
+        self.grouping = np.array([fields], KERNELS.struct("Grouping"))
+
+    def launch(self, kernel: str, *arguments: cuda.Buffer | int | None) -> None:
+        threads = KERNELS.constant("THREADS")
+        KERNELS.launch(kernel, striding_blocks(self.length, threads), threads, self.grouping, *arguments)
+
+    def count(self, flag: cuda.Buffer) -> tuple[int, int]:
+        """The number of marks, and the value of `flag`, in one wait."""
+        self.starts = cuda.prefix_sum(self.counts, self.words, 4)
+        total, flagged = cuda.download_all([self.starts.view(8 * self.words), flag])
+        return int(total.view(np.int64)[0]), int(flagged[0])
+
+    def finish(self, count: int, slots: cuda.Buffer | None) -> Groups:
+        rows = cuda.empty(self.kind.byte_width * count)
+        self.launch("number_rows", slots, self.starts, count, rows)
+        ids = DeviceColumn(self.kind, self.length, data=self.ids)
+        return Groups("gpu", self.length, count, ids, DeviceColumn(self.kind, count, data=rows))
+
+    def by_hashing(self, at_most: int, limit: int | None) -> Groups | None:
+        """None when the groups, of which there are `at_most` so many, do not fit in `limit` slots."""
+        ample, threads = 1 << (2 * at_most - 1).bit_length(), KERNELS.constant("THREADS")
+        capacity = min(ample, limit or ample)
+        slots, gave_up = cuda.fill(cuda.empty(8 * capacity), 0xFF), cuda.zeros(4)
+        self.launch("insert_rows", slots, capacity, capacity if capacity == ample else PATIENCE, gave_up)
+        cuda.fill(self.marks, 0)
+        KERNELS.launch("mark_slots", cuda.blocks_for(capacity, threads), threads, self.grouping, slots, capacity)
+        count, full = self.count(gave_up)
+        return None if full else self.finish(count, slots)
+
+    def run(self) -> Groups:
+        if groups := self.by_hashing(self.length, SMALL_SLOTS):
+            return groups
+        trends = cuda.zeros(4)
+        self.launch("mark_runs", cuda.upload(sort_keys(self.keys)), trends)
+        runs, seen = self.count(trends)
+        if seen != KERNELS.constant("RISES") | KERNELS.constant("FALLS"):  # sorted keys need no table
+            return self.finish(runs, None)
+        groups = self.by_hashing(runs, MEDIUM_SLOTS) or self.by_hashing(runs, None)
+        assert groups
+        return groups
+
+
 @or_on_cpu(_number_on_cpu)
 def number_groups(keys: Sequence[AnyColumn], required: int = 0, last: bool = False) -> Groups:
     """Groups of rows with equal keys, numbered in the order of their first rows, or of their `last`.
 
     A row with a null among the first `required` keys is in no group. Other nulls equal each other.
     """
-    raise NotImplementedError
+    return _Numbering(keys, required, last).run()
 
 
 def distinct(table: Table, subset: Sequence[str] | None = None, keep: str = "first") -> Table:

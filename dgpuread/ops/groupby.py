@@ -15,8 +15,9 @@ from dgpuread.errors import SchemaError
 from dgpuread.ops.aggregate import Reduction, reduce_groups, reduced_type
 from dgpuread.ops.aggregate_moments import Ratio, deviations, divide
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.distinct import Groups, check_flat, number_groups
+from dgpuread.ops.distinct import Groups, number_groups
 from dgpuread.ops.gather import gather
+from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table, field_index
 from dgpuread.table.column import AnyColumn
 

@@ -7,18 +7,21 @@ values and the nulls, and -0.0 ties with 0.0.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgpuread import cuda
 from dgpuread.ops.concat import concat
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.distinct import check_flat, comparable
-from dgpuread.ops.gather import take
+from dgpuread.ops.gather import gather, slice_columns, take
+from dgpuread.ops.mask import true_rows
+from dgpuread.ops.partition import split
+from dgpuread.ops.sort_key import check_flat, comparable, sort_keys
+from dgpuread.ops.sort_radix import FEW_ROWS, launch_for, order_few, order_rows
 from dgpuread.ops.table import Table
-from dgpuread.table.column import AnyColumn
+from dgpuread.table.column import AnyColumn, DeviceColumn
 
 Ascending = bool | Sequence[bool]
 
@@ -36,6 +39,17 @@ def check_sort(schema: pa.Schema, by: Sequence[str], ascending: Ascending, na_po
     return flags
 
 
+def _keys(table: Table, by: Sequence[str]) -> Table:
+    """The columns to sort by, named by position."""
+    return Table.from_columns({str(position): table[name].data for position, name in enumerate(by)})
+
+
+def _spread_rows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A row from each of `count` even stretches, and their sizes. Chance keeps it out of step with periodic data."""
+    edges = np.arange(count + 1) * length // max(1, count)
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:]), np.diff(edges)
+
+
 def _order_on_cpu(
     table: Table, by: Sequence[str], ascending: Ascending = True, na_position: str = "last"
 ) -> pa.ChunkedArray:
@@ -49,7 +63,8 @@ def _order_on_cpu(
 @or_on_cpu(_order_on_cpu)
 def sort_order(table: Table, by: Sequence[str], ascending: Ascending = True, na_position: str = "last") -> AnyColumn:
     """The int64 row numbers in sorted order. Rows that tie keep their order."""
-    raise NotImplementedError
+    flags = check_sort(table.schema, by, ascending, na_position)
+    return order_rows(_keys(table, by).columns, flags, na_position == "first")
 
 
 def sort_table(table: Table, by: Sequence[str], ascending: Ascending = True, na_position: str = "last") -> Table:
@@ -62,39 +77,61 @@ def _top_on_cpu(
     return take(table, _order_on_cpu(table, by, ascending, na_position)[: max(0, k)])
 
 
+def _top_rows(columns: Sequence[DeviceColumn], k: int, ascending: list[bool], nulls_first: bool) -> DeviceColumn:
+    """No row after the k-th of a sample can be among the first k, which rules out most rows without sorting them."""
+    length = len(columns[0])
+    if length > FEW_ROWS and 0 < k <= FEW_ROWS // 4:
+        keys, marks = cuda.upload(sort_keys(columns, ascending, nulls_first)), cuda.empty(length)
+        sample = order_few(keys, len(columns), cuda.upload(_spread_rows(length, FEW_ROWS)[0]), FEW_ROWS)
+        launch_for("mark_up_to", length, keys, len(columns), length, sample.view(8 * (k - 1)), marks)
+        left = true_rows(DeviceColumn(pa.bool_(), length, data=marks))
+        return gather([left], _top_rows(gather(columns, left), k, ascending, nulls_first))[0]
+    return slice_columns([order_rows(columns, ascending, nulls_first)], 0, min(k, length))[0]
+
+
 @or_on_cpu(_top_on_cpu)
 def top_k(table: Table, k: int, by: Sequence[str], ascending: Ascending = True, na_position: str = "last") -> Table:
     """The first `k` rows of `sort_table`. It may be applied again to its own results, concatenated in order."""
-    raise NotImplementedError
+    flags = check_sort(table.schema, by, ascending, na_position)
+    return take(table, _top_rows(_keys(table, by).columns, max(0, k), flags, na_position == "first"))
 
 
 def _on(device: str, rows: np.ndarray) -> AnyColumn:
     return Table.from_arrow(pa.table({"rows": rows}), device).columns[0]
 
 
-def _keys(table: Table, by: Sequence[str]) -> Table:
-    return Table.from_columns({str(position): table[name].data for position, name in enumerate(by)})
-
-
 def sample_keys(table: Table, by: Sequence[str], count: int = 1024) -> Table:
     """Up to `count` rows' keys for `choose_splitters`, in host memory, each with the number of rows it stands for."""
-    count = min(count, table.num_rows)
-    edges = np.arange(count + 1) * table.num_rows // max(1, count)
-    rows = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    rows, weights = _spread_rows(table.num_rows, min(count, table.num_rows))
     sample = take(_keys(table, by), _on(table.device, rows)).to_arrow()
-    return Table.from_arrow(sample.append_column("weight", pa.array(np.diff(edges))), "cpu")
+    return Table.from_arrow(sample.append_column("weight", pa.array(weights)), "cpu")
 
 
 def choose_splitters(
     samples: Sequence[Table], parts: int, ascending: Ascending = True, na_position: str = "last"
 ) -> Table:
-    """The keys that cut the sampled tables' rows into `parts` ranges of about one size. None if there are no rows."""
+    """The keys that cut the sampled tables' rows into `parts` ranges of about one size; none if there are no rows."""
     sample = concat(samples)
     keys = sample.column_names[:-1]
     sample = sort_table(sample, keys, ascending, na_position)
     reached = np.cumsum(np.asarray(sample["weight"].data))
     rows = np.searchsorted(reached, np.arange(1, parts) * reached[-1] / parts) if len(reached) else reached
     return take(sample.select(keys), _on("cpu", rows))
+
+
+def _ranges_on_cpu(keys: Table, length: int, ascending: list[bool], na_position: str) -> pa.ChunkedArray:
+    order = _order_on_cpu(keys, keys.column_names, ascending, na_position).to_numpy()
+    ranges = np.empty(len(order), np.int32)
+    ranges[order] = np.cumsum(order >= length)
+    return pa.chunked_array([ranges[:length]])
+
+
+@or_on_cpu(_ranges_on_cpu)
+def _ranges(keys: Table, length: int, ascending: list[bool], na_position: str) -> AnyColumn:
+    """For each of the first `length` rows, how many of the rest, which are sorted, come strictly before it."""
+    table, ranges = cuda.upload(sort_keys(keys.columns, ascending, na_position == "first")), cuda.empty(4 * length)
+    launch_for("find_ranges", length, table, len(keys.columns), length, keys.num_rows - length, ranges)
+    return DeviceColumn(pa.int32(), length, data=ranges)
 
 
 def partition_by_range(
@@ -109,7 +146,6 @@ def partition_by_range(
 
     Rows that tie land in one part and keep their order, so sorting each range's concatenated parts is stable.
     """
+    flags = check_sort(table.schema, by, ascending, na_position)
     keys = concat([_keys(table, by), splitters.to_device(table.device)])
-    order = np.asarray(sort_order(keys, keys.column_names, ascending, na_position))
-    cuts = [-1, *np.flatnonzero(order >= table.num_rows), *[len(order)] * (parts - splitters.num_rows)]
-    return [take(table, _on("cpu", order[start + 1 : stop])) for start, stop in pairwise(cuts)]
+    return split(table, _ranges(keys, table.num_rows, flags, na_position), parts)

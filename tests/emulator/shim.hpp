@@ -78,6 +78,7 @@ template <class T, class E, class V> T atomicCAS(T* address, E expected, V value
 }
 
 template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldca(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> void __stcs(T* address, T value) { *address = value; }
