@@ -110,8 +110,6 @@ template <Scheme scheme> DEVICE u32 home_slot(const Map& map, u64 word) {
 
 DEVICE u32 next_slot(const Map& map, u32 slot) { return slot + 1 == map.capacity ? 0 : slot + 1; }
 
-template <class T> DEVICE T peek(const T* cell) { return *static_cast<const volatile T*>(cell); }
-
 // Lowers a slot's row to `row`, and says whether the slot had one. Looking first spares a hot key the atomics.
 DEVICE bool lower_row(u32* cell, u32 row, u32 seen) { return seen < row || atomicMin(cell, row) != NO_ROW; }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dgpuread.errors import SchemaError
 from dgpuread.ops.dispatch import Device, device_of, resolve_device
+from dgpuread.ops.serialize import Packed, allow_spilling, pack, token, unpack
 from dgpuread.table.arrow import to_device, to_host
 from dgpuread.table.column import AnyColumn, DeviceColumn
 from dgpuread.table.stats import ScanStats
@@ -38,6 +39,18 @@ class Column:
     name: str
     data: AnyColumn
 
+    def __post_init__(self) -> None:
+        allow_spilling(Column)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_column, (self.name, pack(self.data), self.device)
+
+    def __sizeof__(self) -> int:
+        return self.data.nbytes
+
+    def __dask_tokenize__(self) -> str:
+        return token(self)
+
     def __len__(self) -> int:
         return len(self.data)
 
@@ -62,6 +75,18 @@ class Table:
     num_rows: int
     device: Device
     scan_stats: ScanStats = field(default_factory=ScanStats)
+
+    def __post_init__(self) -> None:
+        allow_spilling(Table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_table, (self.schema, [*map(pack, self.columns)], self.num_rows, self.device, self.scan_stats)
+
+    def __sizeof__(self) -> int:
+        return self.nbytes
+
+    def __dask_tokenize__(self) -> str:
+        return token(self)
 
     @classmethod
     def from_arrow(cls, table: pa.Table, device: str = "auto") -> Table:
@@ -94,6 +119,33 @@ class Table:
         schema = pa.schema([self.schema.field(i) for i in positions], self.schema.metadata)
         return replace(self, schema=schema, columns=tuple(self.columns[i] for i in positions))
 
+    def merge(
+        self,
+        right: Table,
+        how: str = "inner",
+        on: str | Sequence[str] | None = None,
+        left_on: str | Sequence[str] | None = None,
+        right_on: str | Sequence[str] | None = None,
+        *,
+        suffixes: Sequence[str | None] = ("_x", "_y"),
+        nulls_equal: bool = True,
+    ) -> Table:
+        """Join as pandas does, with the rows in no set order. `how` may also be "leftsemi" or "leftanti".
+
+        Null keys match each other, unless `nulls_equal` is False, which is SQL's rule.
+        """
+        from dgpuread.ops.join import merge, plan_tables
+
+        return merge(self, right, plan_tables(self, right, how, on, left_on, right_on, suffixes, nulls_equal))
+
+    def iter_merge(self, right: Table, *args: Any, piece_size: int | str = "1GiB", **options: Any) -> Iterator[Table]:
+        """`merge`, as tables of about `piece_size` bytes, or smaller ones when less memory is free."""
+        from dask.utils import parse_bytes
+
+        from dgpuread.ops.join import iter_merge, plan_tables
+
+        return iter_merge(self, right, plan_tables(self, right, *args, **options), parse_bytes(piece_size))
+
     def to_device(self, device: str) -> Table:
         """The same table on "gpu" or "cpu"."""
         target = resolve_device(device)
@@ -109,3 +161,12 @@ class Table:
         import pandas as pd
 
         return self.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+def _unpickle_column(name: str, column: Packed, device: Device) -> Column:
+    return Column(name, unpack([column], device)[0][0])
+
+
+def _unpickle_table(schema: pa.Schema, packed: list[Packed], num_rows: int, device: Device, stats: ScanStats) -> Table:
+    columns, device = unpack(packed, device)
+    return Table(schema, columns, num_rows, device, stats)

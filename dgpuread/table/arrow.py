@@ -94,14 +94,14 @@ def _list_items(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 @dataclass(frozen=True)
-class _HostColumn:
+class HostColumn:
     """A DeviceColumn's buffers in host memory."""
 
     type: pa.DataType
     validity: np.ndarray
     data: np.ndarray
     offsets: np.ndarray
-    children: list[_HostColumn]
+    children: list[HostColumn]
     length: int
 
 
@@ -112,17 +112,21 @@ class _TooLarge(Exception):
 @cuda.finishing()
 def to_host(column: DeviceColumn) -> pa.ChunkedArray:
     """The column as Arrow, in one chunk unless its type has 32-bit offsets that would overflow."""
-    return pa.chunked_array(_chunks(_download(column), 0, column.length), column.type)
+    return as_arrow(download_column(column))
 
 
-def _download(column: DeviceColumn) -> _HostColumn:
+def as_arrow(column: HostColumn) -> pa.ChunkedArray:
+    return pa.chunked_array(_chunks(column, 0, column.length), column.type)
+
+
+def download_column(column: DeviceColumn) -> HostColumn:
     buffers = [buffer or cuda.empty(0) for buffer in (column.validity, column.data, column.offsets)]
     validity, data, offsets = cuda.download_all(buffers)
-    children = [_download(child) for child in column.children]
-    return _HostColumn(column.type, validity, data, offsets.view(np.int64), children, column.length)
+    children = [download_column(child) for child in column.children]
+    return HostColumn(column.type, validity, data, offsets.view(np.int64), children, column.length)
 
 
-def _chunks(column: _HostColumn, start: int, stop: int) -> list[pa.Array]:
+def _chunks(column: HostColumn, start: int, stop: int) -> list[pa.Array]:
     try:
         return [_rows(column, start, stop)]
     except _TooLarge:
@@ -132,12 +136,12 @@ def _chunks(column: _HostColumn, start: int, stop: int) -> list[pa.Array]:
     return _chunks(column, start, middle) + _chunks(column, middle, stop)
 
 
-def _rows(column: _HostColumn, start: int, stop: int) -> pa.Array:
+def _rows(column: HostColumn, start: int, stop: int) -> pa.Array:
     array = _storage_rows(column, storage_type(column.type), start, stop)
     return column.type.wrap_array(array) if isinstance(column.type, pa.BaseExtensionType) else array
 
 
-def _storage_rows(column: _HostColumn, kind: pa.DataType, start: int, stop: int) -> pa.Array:
+def _storage_rows(column: HostColumn, kind: pa.DataType, start: int, stop: int) -> pa.Array:
     length = stop - start
     if pa.types.is_null(kind):
         return pa.nulls(length)

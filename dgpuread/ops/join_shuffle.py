@@ -1,0 +1,105 @@
+"""The steps of a join that spans workers: buckets of equal keys, keys too common for one bucket, and scan filters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dgpuread.ops.bloom import bloom_filter, might_contain
+from dgpuread.ops.dictionary import decode_dictionary
+from dgpuread.ops.expressions import Call, ColumnRef, Expression, Formula, Literal, col, joined
+from dgpuread.ops.gather import slice_rows, take
+from dgpuread.ops.groupby import Aggregate, group_by
+from dgpuread.ops.hashing import hash_rows, value_type
+from dgpuread.ops.join_keys import comparable_keys, join_keys
+from dgpuread.ops.join_plan import JoinPlan, Side, other_side
+from dgpuread.ops.multimap import build_multimap
+from dgpuread.ops.pairs import rows_where
+from dgpuread.ops.partition import partition_by
+from dgpuread.ops.table import Column, Table
+from dgpuread.ops.types import family
+from dgpuread.table.column import AnyColumn
+from dgpuread.table.stats import ScanStats
+
+SAMPLE_ROWS = 4096  # measures a key's share to within about 1% of the rows
+MAX_BLOOM_ROWS = 1 << 22  # 8 MiB, which each scan task uploads and which stays in the L2 cache
+_ORDERED = {"integer", "decimal", "date", "timestamp", "time", "duration", "string"}  # no float: NaN is in no range
+
+
+def partition_side(table: Table, plan: JoinPlan, side: Side, count: int, seed: int = 0) -> list[Table]:
+    """`count` buckets, such that rows of the two sides that match have the same one, whatever their keys' types."""
+    return partition_by(table, join_keys(table, plan, side), count, seed)
+
+
+def _take_listed(table: Table, rows: np.ndarray) -> Table:
+    return take(table, Table.from_arrow(pa.table({"row": rows}), table.device).columns[0])
+
+
+def hot_keys(table: Table, plan: JoinPlan, side: Side, share: float) -> Table:
+    """The keys that repeat and hold at least `share` of a sample of the rows."""
+    keys = replace(table.select(list(dict.fromkeys(plan.keys(side)))), scan_stats=ScanStats())
+    if len(keys) > SAMPLE_ROWS:
+        keys = _take_listed(keys, np.random.default_rng(0).integers(len(keys), size=SAMPLE_ROWS))
+    hashes = Column("hash", hash_rows(join_keys(keys, plan, side))).to_arrow().to_numpy()
+    _, rows, counts = np.unique(hashes, return_index=True, return_counts=True)
+    return _take_listed(keys, rows[counts >= max(2, share * len(keys))])
+
+
+def split_hot(table: Table, plan: JoinPlan, side: Side, hot: Table, skewed: Side) -> tuple[Table, Table]:
+    """The rows to shuffle, and the rows of the `hot` keys, which come from the `skewed` side.
+
+    The skewed side's hot rows can stay where they are and probe the other side's, all of which have a match.
+    """
+    if not len(hot):
+        return table, replace(slice_rows(table, 0, 0), scan_stats=ScanStats())
+    wanted = build_multimap(join_keys(hot.to_device(table.device), plan, skewed), plan.nulls_equal or side == skewed)
+    found = wanted.find(join_keys(table, plan, side))
+    return take(table, rows_where(found, False)), replace(take(table, rows_where(found, True)), scan_stats=ScanStats())
+
+
+@dataclass(frozen=True, eq=False)
+class _Bloom:
+    """The set of a `member` expression, on the key columns of `side`."""
+
+    words: np.ndarray
+    plan: JoinPlan
+    side: Side
+
+    def contains(self, columns: Sequence[AnyColumn]) -> AnyColumn:
+        return might_contain(comparable_keys(columns, self.plan, self.side), self.words)
+
+    def __str__(self) -> str:
+        return f"Bloom filter of {self.words.nbytes:,} bytes"
+
+
+def key_filter(table: Table, plan: JoinPlan, side: Side) -> Expression | None:
+    """A condition that every row of the other side meets if it matches one of `table`, which is all of `side`.
+
+    None if the other side's unmatched rows are part of the result, or if there is no useful condition.
+    """
+    other = other_side(side)
+    if plan.keeps_unmatched(other):
+        return None
+    terms: list[Expression | Formula] = [
+        _within_range(table[own.name].data, col(field.name), plan.nulls_equal)
+        for own, field in zip(plan.key_fields(side), plan.key_fields(other), strict=True)
+        if family(value_type(own.type)) == family(value_type(field.type)) in _ORDERED
+    ]
+    if len(table) <= MAX_BLOOM_ROWS:
+        bloom = _Bloom(bloom_filter(join_keys(table, plan, side)), plan.select([]), other)
+        terms.append(Call("member", (*map(ColumnRef, plan.keys(other)), Literal(bloom))))
+    return joined("and", terms) if terms else None
+
+
+def _within_range(column: AnyColumn, key: Formula, nulls_equal: bool) -> Formula:
+    aggregates = [Aggregate(function, "key", function) for function in ("min", "max", "count")]
+    summary = group_by(Table.from_columns({"key": decode_dictionary(column)}), [], aggregates).to_arrow()
+    low, high, count = (values[0] for values in summary.columns)
+    if not count.as_py():
+        return key.isna()
+    return (
+        key.between(low, high) | key.isna() if nulls_equal and count.as_py() < len(column) else key.between(low, high)
+    )
