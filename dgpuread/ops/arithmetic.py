@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import pyarrow as pa
 
 from dgpuread.errors import SchemaError, UnsupportedError
@@ -74,9 +72,7 @@ def _exact(op: str, a: Step, b: Step) -> Step:
         return compute(op, a, b, failure=overflow)
     a = require(a, test("ne", b, 0), "division by zero")
     if op == "floordiv" and family(a.type) != "decimal" and (least := bounds(a.type)[0]):
-        a = require(
-            a, test("or", test("ne", b, -1), test("ne", compute("add", a, compute("mul", b, 0)), least)), overflow
-        )
+        a = require(a, test("or", test("ne", b, -1), test("ne", a, least)), overflow)
     return compute(op, a, b)
 
 
@@ -166,7 +162,7 @@ def power(base: Step, exponent: int) -> Step:
 
 
 def unary(op: str, step: Step) -> Step:
-    """ "neg", "abs", or "trunc", which leaves all but floats and decimals as they are."""
+    """Negation, "abs", or "trunc", which leaves all but floats and decimals as they are."""
     group = family(step.type)
     if group == "null" or (op == "trunc" and group not in ("float", "decimal")):
         return step
@@ -189,4 +185,4 @@ def unary(op: str, step: Step) -> Step:
     kind = types.decimal_type(step.type.precision, 0)
     if unit > bounds(kind)[1]:
         return view(compute("mul", step, zero), kind)
-    return view(compute("floordiv", choose(below, compute("add", step, math.floor(unit) - 1), step), int(unit)), kind)
+    return view(compute("floordiv", choose(below, compute("add", step, int(unit) - 1), step), int(unit)), kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,7 +33,7 @@ def field_index(schema: pa.Schema, name: str) -> int:
     return positions[0]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Column:
     """One column of a Table."""
 
@@ -65,6 +66,70 @@ class Column:
     def to_arrow(self) -> pa.ChunkedArray:
         return _moved(self.data, "cpu")
 
+    def to_numpy(self) -> Any:
+        """A NumPy array, with lists of equal length as a matrix. What is no array of numbers converts as in pyarrow."""
+        from dgpuread.ops.interop import NotAnArrayError, host_array
+
+        try:
+            return host_array(self.name, self.data)
+        except NotAnArrayError:
+            return self.to_arrow().to_numpy()
+
+    def to_cupy(self) -> Any:
+        """A CuPy array of numbers without nulls, with lists of equal length as a matrix. It shares device memory."""
+        import cupy
+
+        return cupy.from_dlpack(Column(self.name, _moved(self.data, "gpu")))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False and self.device == "gpu":
+            raise ValueError("a column on the GPU cannot become a NumPy array without a copy")
+        array = self.to_numpy()
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> object:
+        """The column is complete, so the consumer's `stream` has nothing to wait for."""
+        from dgpuread.ops.interop import to_dlpack
+
+        return to_dlpack(self.name, self.data, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from dgpuread.ops.interop import DLPACK_DEVICES
+
+        return DLPACK_DEVICES[self.device]
+
+    @functools.cached_property
+    def _device_array(self) -> Any:
+        """Kept, because a consumer of `__cuda_array_interface__` holds only the column."""
+        from dgpuread.ops.interop import DeviceArray
+
+        return DeviceArray.of(self.name, self.data)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device == "cpu":
+            raise AttributeError("a column in host memory has no __cuda_array_interface__")
+        return self._device_array.__cuda_array_interface__
+
+    def __arrow_array__(self, type: Any = None) -> pa.ChunkedArray:
+        return self.to_arrow().cast(type or self.type)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_device_array__(self, requested_schema: object = None, **options: Any) -> tuple[object, object]:
+        from dgpuread.ops.interop_arrow import export_device_array
+
+        return export_device_array((self.name, self.data), options)
+
+    def __repr__(self) -> str:
+        return repr(Table.from_columns({self.name: self.data}))
+
+    def _repr_html_(self) -> str:
+        return Table.from_columns({self.name: self.data})._repr_html_()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
@@ -89,8 +154,18 @@ class Table:
         return token(self)
 
     @classmethod
-    def from_arrow(cls, table: pa.Table, device: str = "auto") -> Table:
+    def from_arrow(cls, table: Any, device: str = "auto") -> Table:
+        """From a pyarrow table, a cuDF DataFrame, or whatever exports an Arrow stream or device array."""
+        if not isinstance(table, pa.Table):
+            from dgpuread.ops.interop_arrow import import_table
+
+            return import_table(table).to_device(device)
         return cls(table.schema, tuple(table.columns), table.num_rows, "cpu").to_device(device)
+
+    @classmethod
+    def from_pandas(cls, frame: Any, device: str = "auto") -> Table:
+        """The columns of a pandas DataFrame, without its index."""
+        return cls.from_arrow(pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata(), device)
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, AnyColumn]) -> Table:
@@ -161,6 +236,30 @@ class Table:
         import pandas as pd
 
         return self.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+    def to_cudf(self) -> Any:
+        """A cuDF DataFrame that shares this table's device memory where their layouts agree."""
+        from dgpuread.ops.interop_arrow import to_cudf
+
+        return to_cudf(self)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_device_array__(self, requested_schema: object = None, **options: Any) -> tuple[object, object]:
+        from dgpuread.ops.interop_arrow import export_device_array
+
+        return export_device_array(self, options)
+
+    def __repr__(self) -> str:
+        from dgpuread.ops.display import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from dgpuread.ops.display import as_html
+
+        return as_html(self)
 
 
 def _unpickle_column(name: str, column: Packed, device: Device) -> Column:

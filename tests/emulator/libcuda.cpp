@@ -120,7 +120,9 @@ int cuDevicePrimaryCtxRetain(size_t* context, int) { return give(context, size_t
 int cuCtxSetCurrent(void* context) { return give(&has_context, context != nullptr); }
 
 int cuStreamSynchronize(void*) { return drain(); }
+int cuCtxSynchronize() { return drain(); }
 int cuEventCreate(Event** event, unsigned) { return locked([&] { return give(event, new Event); }); }
+int cuEventElapsedTime(float* milliseconds, Event*, Event*) { return give(milliseconds, 0.0f); }
 int cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
 int cuEventRecord(Event* event, void*) { return locked([&] { return give(event, {&own_stream(), own_stream().end()}); }); }
 int cuEventSynchronize(Event* event) {
