@@ -49,7 +49,7 @@ class Fetch:
         if sources.needs_interpreter:
             landing = np.empty(total, np.uint8)
             transfer = _transfer(open_sources(landing), np.array([(0, 0, total)], RANGE), buffer)
-            self._download = threads.downloads().submit(_download, sources, ranges, landing, transfer)
+            self._download = threads.downloads().submit(_download, sources, ranges, landing, [transfer])
         else:
             transfer = _transfer(sources, ranges, buffer)
             transfer.start()
@@ -83,9 +83,10 @@ def _transfer(sources: Sources, ranges: np.ndarray, buffer: cuda.Buffer) -> nati
     return native.Transfer(threads.native(), sources.table, ranges, buffer.ptr, driver_calls(), (sources, buffer))
 
 
-def _download(sources: Sources, ranges: np.ndarray, landing: np.ndarray, transfer: native.Transfer) -> None:
+def _download(sources: Sources, ranges: np.ndarray, landing: np.ndarray, lent: list[native.Transfer]) -> None:
+    """Lets go of the transfer before it returns, or the buffer might be freed on this thread's stream while in use."""
     sources.read(ranges, landing)
-    transfer.start()
+    lent.pop().start()
 
 
 def fetch(sources: Sources, ranges: np.ndarray, padding: int = 0) -> Fetch:

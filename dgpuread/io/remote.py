@@ -10,7 +10,7 @@ import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from time import sleep
+from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from dgpuread.io.listing import WILDCARD, Listing, glob_root, is_visible, list_l
 
 ATTEMPTS = 8  # against a store that fails one request in five, one in 400,000 fails them all
 FIRST_BACKOFF = 0.05  # seconds; it doubles, so the attempts span at most 6.4 s
+PATIENCE = 15  # seconds after which a second failure is the last, since some clients retry for long themselves
 LARGEST_GAP = 256 << 10  # takes less time to download than another request takes to answer
 LARGEST_REQUEST = 8 << 20  # an object store serves one connection slowly, and many at once well
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
@@ -43,6 +44,7 @@ class _ShortRead(OSError):
 
 def _retrying(name: str, action: Callable[[], T]) -> T:
     """The result of `action`. An error names the file, and drops the original, which may quote credentials."""
+    deadline = monotonic() + PATIENCE
     for attempt in range(1, ATTEMPTS + 1):
         try:
             return action()
@@ -50,7 +52,7 @@ def _retrying(name: str, action: Callable[[], T]) -> T:
             raise
         except Exception as error:
             failure, may_pass = _explain(name, error, attempt)
-        if not may_pass or attempt == ATTEMPTS:
+        if not may_pass or attempt == ATTEMPTS or (attempt > 1 and monotonic() > deadline):
             break
         sleep(FIRST_BACKOFF * 2 ** (attempt - 1) * random.uniform(0.5, 1))
     raise failure
@@ -214,10 +216,13 @@ def list_remote(urls: list[str], options: Mapping[str, Any] | None, filesystem: 
 def _locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
     import fsspec
 
+    options = dict(options or {})
     if filesystem is None:
-        return fsspec.url_to_fs(url, **(options or {}))
+        if url.startswith(("s3://", "s3a://")):  # else ten requests run at once
+            options["config_kwargs"] = {"max_pool_connections": threads.REQUESTS, **options.get("config_kwargs", {})}
+        return fsspec.url_to_fs(url, **options)
     if isinstance(filesystem, str):
-        filesystem = fsspec.filesystem(filesystem, **(options or {}))
+        filesystem = fsspec.filesystem(filesystem, **options)
     elif options:
         raise ValueError("give storage_options or a filesystem object, not both")
     elif not isinstance(filesystem, fsspec.AbstractFileSystem):

@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ class _OpenFile:
     def __reduce__(self) -> tuple:
         return _OpenFile, (self.file,)
 
+    def size(self) -> int:
+        with self._turn:
+            self.file.seek(0, os.SEEK_END)
+            return self.file.tell()
+
     def read(self, offset: int, target: np.ndarray, name: str) -> None:
         with self._turn:
             self.file.seek(offset)
@@ -43,6 +49,8 @@ class _OpenFile:
                 target[: len(data)] = np.frombuffer(data, np.uint8)
                 target = target[len(data) :]
 
+
+_open_files: weakref.WeakValueDictionary[int, _OpenFile] = weakref.WeakValueDictionary()  # one lock to an object
 
 Member = str | np.ndarray | cuda.Buffer | RemoteFile | _OpenFile  # a str is a local path
 
@@ -236,8 +244,8 @@ def _add_object(item: Any, listing: Listing) -> None:
             f"a source is a path, a URL, a file object, a buffer or a list of them, not {type(item).__name__}"
         )
     elif hasattr(item, "seek") and getattr(item, "seekable", lambda: True)():
-        item.seek(0, os.SEEK_END)
-        member, size, name = _OpenFile(item), item.tell(), f"<file object {len(listing.members)}>"
+        member = _open_files.setdefault(id(item), _OpenFile(item))
+        size, name = member.size(), f"<file object {len(listing.members)}>"
     else:
         return _add_object(item.read(), listing)
     listing.add(member, name, "", size, uuid.uuid4().hex)

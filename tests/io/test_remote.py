@@ -114,6 +114,13 @@ def test_a_lasting_fault_names_the_file_and_no_credentials(get, fault, error, at
     assert secret not in repr(shown)
 
 
+def test_slow_failures_are_tried_only_twice(web, monkeypatch):
+    monkeypatch.setattr(remote, "PATIENCE", 0)
+    web.faults += [status(503)] * 3
+    with pytest.raises(OSError, match="after 2 attempt"):
+        read(open_sources(f"{web.url}/data"), SOME[:1])
+
+
 def test_a_missing_file_is_not_tried_again(web, pauses):
     with pytest.raises(FileNotFoundError, match="absent"):
         open_sources([f"{web.url}/data", f"{web.url}/absent"])
