@@ -6,11 +6,12 @@ import ctypes
 import functools
 import struct
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
-from dgpuread.cuda import compiler, driver
+from dgpuread.cuda import compiler, driver, profile
 from dgpuread.cuda.declarations import PACKAGE, Declarations, expand_includes
 from dgpuread.cuda.memory import Buffer
 
@@ -79,4 +80,5 @@ class Module:
             elif argument is not None:
                 values[position] = int(argument)
         grid, block = (int(across), int(down), 1), (threads, 1, 1)
-        driver.call("cuLaunchKernel", self._kernels[kernel], *grid, *block, 0, driver.STREAM, addresses, None)
+        with profile.timed(f"{self.name} {kernel}") if profile.ENABLED else nullcontext():
+            driver.call("cuLaunchKernel", self._kernels[kernel], *grid, *block, 0, driver.STREAM, addresses, None)

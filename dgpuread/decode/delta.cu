@@ -1,0 +1,186 @@
+// Rewrites the three delta encodings as plain values or as Marks, in the page's scratch.
+//
+//   deltas                  = varint(block size) varint(miniblocks) varint(count) zigzag(first) block*
+//   block                   = zigzag(least delta) width:8 for each miniblock, then the miniblocks, bit-packed
+//   DELTA_LENGTH_BYTE_ARRAY = deltas(lengths) bytes
+//   DELTA_BYTE_ARRAY        = deltas(lengths shared with the string before) deltas(suffix lengths) suffix-bytes
+//
+// In `unpack_deltas` a block owns a page. One thread finds the next 64 groups of 32 values, and after a barrier all
+// unpack and sum them. In `join_prefixes` a lane owns one byte position of every string in a page.
+#include "decode/pages.cuh"
+
+constexpr int THREADS = 256;
+constexpr int ITEMS = 8;
+constexpr int GROUP = 32;  // a miniblock is a multiple of this many values
+constexpr int GROUPS = THREADS * ITEMS / GROUP;
+
+struct Group {
+    u64 least;
+    u32 at;
+    u32 width;
+};
+
+struct DeltaWalk {
+    Reader in;
+    u64 miniblocks, groups_per_miniblock, count, first;
+    u64 least, miniblock, groups_left;
+    u32 widths_at, width;
+
+    DEVICE void open(u32 wanted) {
+        const u64 block = in.varint();
+        miniblock = miniblocks = in.varint(), count = in.varint(), first = in.zigzag();
+        in.broken |= !block || block >> 32 || !miniblocks || miniblocks > block || block % (miniblocks * GROUP) || count > wanted;
+        if (!in.broken) groups_per_miniblock = block / miniblocks / GROUP;
+    }
+    // Miniblocks that hold no value take no bytes, whatever their width, and the last one may lack its padding.
+    DEVICE Group next(u32 values) {
+        if (!groups_left) {
+            if (miniblock == miniblocks) least = in.zigzag(), widths_at = in.at, in.skip(miniblocks), miniblock = 0;
+            if (in.broken) return {};
+            width = in.data[widths_at + miniblock++], groups_left = groups_per_miniblock;
+        }
+        const Group group{least, u32(in.at), width};
+        in.broken |= width > 64 || (values * width + 7) / 8 > in.size - in.at;
+        in.at = lesser<i64>(in.at + width * GROUP / 8, in.size);
+        --groups_left;
+        return group;
+    }
+};
+
+struct Unpacked {
+    u32 count;
+    u32 end;
+    bool broken;
+};
+
+// Calls `store(index, value)` for each value of the deltas at `at`. Sums wrap. The whole block calls it.
+template <class Store> DEVICE Unpacked unpack(const Stream& stream, u32 at, Store store) {
+    __shared__ Group groups[GROUPS];
+    __shared__ Unpacked shared;
+    DeltaWalk walk{{stream.data, stream.size, at}};
+    walk.open(stream.wanted);
+    if (walk.in.broken) return {0, 0, true};
+    if (walk.count && threadIdx.x == 0) store(0, walk.first);
+    const u32 deltas = walk.count ? walk.count - 1 : 0;
+    u64 previous = walk.first;
+    u32 done = 0;
+    do {
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            for (u32 group = 0; group < GROUPS && done + group * GROUP < deltas && !walk.in.broken; ++group)
+                groups[group] = walk.next(lesser<u32>(GROUP, deltas - done - group * GROUP));
+            const i64 end = lesser<i64>(walk.in.at + walk.groups_left * walk.width * GROUP / 8, stream.size);
+            shared = {u32(walk.count), u32(end), walk.in.broken};
+        }
+        __syncthreads();
+        if (shared.broken) break;
+        const u32 mine = done + threadIdx.x * ITEMS;
+        u64 sums[ITEMS], sum = 0, total;
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+            if (mine + item < deltas) {
+                const Group& group = groups[threadIdx.x * ITEMS / GROUP];
+                const u32 bit = (mine + item) % GROUP * group.width;
+                u64 bits = load_bits(stream.data + group.at, bit);
+                if (group.width > 32) bits |= u64(load_bits(stream.data + group.at, bit + 32)) << 32;
+                sum += group.least + (group.width < 64 ? bits & ((1ull << group.width) - 1) : bits);
+            }
+            sums[item] = sum;
+        }
+        const u64 before = previous + block_exclusive_sum(sum, total);
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item)
+            if (mine + item < deltas) store(mine + item + 1, before + sums[item]);
+        previous += total;
+    } while ((done += THREADS * ITEMS) < deltas);
+    const Unpacked result = shared;
+    __syncthreads();
+    return result;
+}
+
+// Lays `count` strings end to end from `at`, telling `place` where each starts, and returns where they end.
+template <class Length, class Place> DEVICE u64 lay_out(u32 count, u64 at, Length length, Place place) {
+    for (u32 done = 0; done < count; done += THREADS * ITEMS) {
+        const u32 first = done + threadIdx.x * ITEMS, stop = lesser(first + ITEMS, count);
+        u64 sum = 0, total;
+        for (u32 i = first; i < stop; ++i) sum += length(i);
+        sum = at + block_exclusive_sum(sum, total);
+        for (u32 i = first; i < stop; sum += length(i++)) place(i, u32(sum));
+        at += total;
+    }
+    __syncthreads();
+    return at;
+}
+
+// A DELTA_BYTE_ARRAY page has two Marks to a string: first all the strings as they will be, then for each where its
+// suffix starts and how long its prefix is.
+struct Prefixed {
+    const u8* suffixes;
+    u8* strings;
+    u64 size;
+};
+
+KERNEL(THREADS) unpack_deltas(Page* pages, const u32* page_numbers, const Leaf* leaves, Prefixed* prefixed, u64* faults) {
+    Page& page = pages[page_numbers[blockIdx.x]];
+    const Stream stream = page.values;
+    Mark *strings = stream.marks, *suffixes = stream.marks + stream.wanted;
+    const bool wide = leaves[page.leaf].stored_width == 8;
+    Unpacked prefixes{};
+    if (stream.form == DELTA_PREFIXES) prefixes = unpack(stream, 0, [&](u32 i, u64 value) { suffixes[i].value = value; });
+    const Unpacked values = unpack(stream, prefixes.end, [&](u32 i, u64 value) {
+        if (stream.form != DELTAS) strings[i].value = value;
+        else if (wide) reinterpret_cast<u64*>(stream.marks)[i] = value;
+        else reinterpret_cast<u32*>(stream.marks)[i] = value;
+    });
+    bool broken = values.broken || prefixes.broken || (stream.form == DELTA_PREFIXES && prefixes.count != values.count);
+    u64 size = 0;
+    if (stream.form != DELTAS && !broken) {
+        Mark* placed = stream.form == DELTA_PREFIXES ? suffixes : strings;
+        const auto length = [&](u32 i) { return strings[i].value; };
+        broken = lay_out(values.count, values.end, length, [&](u32 i, u32 at) { placed[i].at = at; }) > stream.size;
+        if (stream.form == DELTA_PREFIXES && !broken) {
+            for (u32 i = threadIdx.x; i < values.count; i += THREADS) strings[i].value += suffixes[i].value;
+            __syncthreads();
+            for (u32 i = threadIdx.x; i < values.count; i += THREADS)
+                broken |= suffixes[i].value > lesser(i ? length(i - 1) : 0, length(i));
+            size = lay_out(values.count, 0, length, [&](u32 i, u32 at) { strings[i].at = at; });
+        }
+    }
+    broken = __syncthreads_or(broken);
+    if (threadIdx.x) return;
+    if (broken || size >> 32) return report(faults, page.chunk, broken ? BAD_DELTAS : HUGE_PAGE);
+    page.values.found = values.count;
+    page.values.form = stream.form == DELTAS ? FIXED : SPANS;
+    if (stream.form == DELTA_PREFIXES) prefixed[blockIdx.x] = {stream.data, nullptr, size};
+    if (stream.form != DELTAS) return;
+    u32* words = reinterpret_cast<u32*>(stream.marks) + u64(values.count) * (wide ? 2 : 1);
+    words[0] = words[1] = 0;  // a load of the last value takes in the words after it
+    page.values.data = reinterpret_cast<const u8*>(stream.marks);
+}
+
+// A byte in a string's prefix is the one that this lane last saw at its position, so it stays in a register.
+KERNEL(THREADS) join_prefixes(Page* pages, const u32* page_numbers, const Prefixed* prefixed) {
+    const Prefixed job = prefixed[blockIdx.x];
+    if (!job.suffixes) return;
+    Stream& stream = pages[page_numbers[blockIdx.x]].values;
+    const Mark *strings = stream.marks, *suffixes = stream.marks + stream.wanted;
+    const u32 count = stream.found;
+    if (threadIdx.x == 0 && blockIdx.y == 0) stream.data = job.strings;
+    for (u64 position = blockIdx.y * THREADS + threadIdx.x, seen = 1; seen; position += gridDim.y * THREADS) {
+        u8 byte = 0;
+        seen = 0;
+        for (u32 first = 0; first < count; first += WARP) {
+            const u32 mine = first + lane_id();
+            const Mark string = mine < count ? strings[mine] : Mark{}, suffix = mine < count ? suffixes[mine] : Mark{};
+            u32 long_enough = __ballot_sync(ALL_LANES, string.value > position - lane_id());
+            for (seen |= long_enough; long_enough; long_enough &= long_enough - 1) {
+                const int lane = __ffs(long_enough) - 1;
+                const u32 to = __shfl_sync(ALL_LANES, string.at, lane), length = __shfl_sync(ALL_LANES, string.value, lane);
+                const u32 from = __shfl_sync(ALL_LANES, suffix.at, lane), prefix = __shfl_sync(ALL_LANES, suffix.value, lane);
+                if (position >= length) continue;
+                if (position >= prefix) byte = job.suffixes[from + position - prefix];
+                job.strings[to + position] = byte;
+            }
+        }
+    }
+}

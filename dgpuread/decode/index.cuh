@@ -1,0 +1,243 @@
+// Finds, exactly and in parallel, where the elements of a stream begin when each says how long it is: Snappy tags,
+// LZ4 sequences, RLE runs and PLAIN strings. An element also has a weight, the bytes or values that it stands for.
+//
+// A block owns a tile of a stream, a warp a span of that, and a thread a segment.
+//  1. Each thread sweeps its segment backwards, noting for every position where a parse from there leaves the segment.
+//     Each warp composes those maps into one for its span. After that, crossing the tile from anywhere takes 8 hops.
+//  2. The block learns where the true parse enters the tile (`settle_entry`).
+//  3. Each thread walks the elements that begin in its segment: once to weigh them, and once, knowing the weight
+//     before them, to write their Marks.
+//
+// A thread writes only its own segment's cells and Marks, with a barrier between each step and its readers. Blocks
+// talk through single 64-bit words, and take tiles by ticket, so a block waits only for blocks that are running.
+//
+// A Grammar has:
+//   first(stream)             where the first element starts
+//   skip(head, width)         an element's size from its first four bytes, or UNKNOWN if that is hard or it is invalid
+//   parse(stream, at, head)   the Element; an invalid one is `broken`
+//   flaws(element, before)    what is amiss, given the weight before it
+//   SPACING                   the weight between Marks; with 1, they are a string's start and length
+#include "decode/pages.cuh"
+#include "decode/work.cuh"
+
+constexpr int INDEX_THREADS = 256;
+constexpr u32 SEGMENT = 32;
+constexpr u32 SPAN = WARP * SEGMENT;
+constexpr u32 INDEX_TILE = INDEX_THREADS * SEGMENT;
+constexpr u32 UNKNOWN = INDEX_TILE;
+
+enum Flaw : u32 { BROKEN = 1, CROSSES_FRAGMENTS = 2 };
+
+struct Element {
+    u32 size;
+    u32 weight;
+    u32 payload;  // where its literal bytes, packed values or characters start
+    u32 literal;  // how much of the weight those give; the rest is a copy or a repeat
+    u32 offset;   // of the copy
+    bool broken;
+};
+
+DEVICE Element broken_element(const Stream& stream, u32 at) { return {stream.size - at, 0, 0, 0, 0, true}; }
+
+struct IndexJob {
+    Stream* stream;
+    u32 first_tile;
+    u32 number;  // of the stream, for its flaws
+};
+
+// Tickets go to the first tile of every stream, then to the second of each, and so on, so that few tiles must wait.
+struct IndexPlan {
+    const IndexJob* jobs;  // longest first
+    Work rounds;           // owner n is the nth tile of every stream that long
+    u64* links;            // zeroed: for each tile a Link, then for each its weight, then the next ticket
+    u32* flaws;
+};
+
+enum Progress : u64 { NOT_YET, PARTLY, FINAL };
+
+DEVICE u64 peek(const u64* word) { return *static_cast<const volatile u64*>(word); }
+DEVICE void publish(u64* word, Progress progress, u64 value) {
+    if (lane_id() == 0) *static_cast<volatile u64*>(word) = u64(progress) << 62 | value;
+}
+
+// Where a parse enters a tile and where it then leaves it, as positions in the stream.
+constexpr u32 NOWHERE = 0x7FFFFFFFu;
+DEVICE u64 link(u32 entry, u32 exit) { return u64(entry) << 31 | exit; }
+
+// Returns the true entry of tile number `tile`. One warp calls it.
+//
+// A tile first publishes a guess at its exit, and then the exit that follows from its predecessor's latest. Parses
+// from different starts mostly merge within a tile, so these links soon agree. An entry is final when an unbroken
+// chain of links leads to it from a final one, or when a final exit jumps straight to it.
+template <class Cross> DEVICE u32 settle_entry(u64* links, u32 tile, u32 guess, Cross cross) {
+    const u32 start = tile * INDEX_TILE;
+    publish(links + tile, PARTLY, link(NOWHERE, guess));
+    for (u32 tried = NOWHERE;;) {
+        const u64 word = lane_id() < tile ? peek(links + tile - 1 - lane_id()) : 0;
+        const u32 exit = word & NOWHERE, entry = word >> 31 & NOWHERE;
+        const u32 finals = __ballot_sync(ALL_LANES, word >> 62 == FINAL);
+        const u32 earlier_exit = __shfl_down_sync(ALL_LANES, exit, 1), latest = __shfl_sync(ALL_LANES, exit, 0);
+        const u32 unlinked = __ballot_sync(ALL_LANES, word >> 62 == NOT_YET || entry != earlier_exit);
+        if (finals) {
+            const int nearest = __ffs(finals) - 1;
+            const u32 known = __shfl_sync(ALL_LANES, exit, nearest);
+            if (known >= start) return known;
+            if (!(unlinked & ((1u << nearest) - 1))) return latest;
+        }
+        if (latest != tried && latest - start < INDEX_TILE) publish(links + tile, PARTLY, link(latest, cross(latest)));
+        tried = latest;
+    }
+}
+
+// The weight of all tiles before this one. One warp calls it.
+DEVICE u64 weight_before(u64* weights, u32 tile, u64 own) {
+    if (tile) publish(weights + tile, PARTLY, own);
+    u64 before = 0;
+    for (u32 end = tile; end;) {
+        const u64 word = lane_id() < end ? peek(weights + end - 1 - lane_id()) : u64(FINAL) << 62;
+        const u32 finals = __ballot_sync(ALL_LANES, word >> 62 == FINAL);
+        const u32 needed = finals ^ (finals - 1);  // up to the nearest final one, or all
+        if (__ballot_sync(ALL_LANES, word >> 62 == NOT_YET) & needed) continue;
+        before += warp_sum(needed >> lane_id() & 1 ? word << 2 >> 2 : 0);
+        end = finals ? 0 : end - WARP;
+    }
+    publish(weights + tile, FINAL, before + own);
+    return before;
+}
+
+// A cell below INDEX_TILE is where the parse arrives. Any other is INDEX_TILE plus the position of an element at which
+// it halts, because that element needs a full parse or leaves the tile. Rows are padded to spread them over the banks.
+struct TileMaps {
+    u32 words[INDEX_THREADS][SEGMENT / 4 + 1];  // each segment's bytes and the four after them
+    u16 segment_exits[INDEX_THREADS * (SEGMENT + 2)];
+    u16 span_exits[INDEX_TILE];
+
+    DEVICE u16& segment_exit(u32 position) { return segment_exits[position + position / SEGMENT * 2]; }
+    DEVICE u32 head(u32 position) const {
+        const u32* word = words[position / SEGMENT] + position % SEGMENT / 4;
+        return __funnelshift_r(word[0], word[1], 8 * position);
+    }
+};
+
+template <class Grammar> DEVICE void build_maps(TileMaps& maps, const Stream& stream, u32 start, u32 length) {
+    constexpr int WORDS = SEGMENT / 4 + 1;
+    const u32 first = threadIdx.x * SEGMENT, at = start + first;
+    if (warp_id() * SPAN >= length) return;
+    u32 words[WORDS + 1];
+    if (at >= 3 && at + 4 * (WORDS + 1) <= stream.size) {
+        const u64 address = u64(stream.data + at);
+#pragma unroll
+        for (int i = 0; i <= WORDS; ++i) words[i] = reinterpret_cast<const u32*>(address & ~3ull)[i];
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) maps.words[threadIdx.x][i] = __funnelshift_r(words[i], words[i + 1], 8 * address);
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < WORDS; ++i) maps.words[threadIdx.x][i] = load_within(stream.data, stream.size, at + 4 * i);
+    }
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) words[i] = maps.words[threadIdx.x][i];
+
+    u16* exits = &maps.segment_exit(first);
+    const int room = int(length) - int(first);
+#pragma unroll
+    for (int i = SEGMENT - 1; i >= 0; --i) {
+        const int next = i + Grammar::skip(__funnelshift_r(words[i / 4], words[i / 4 + 1], 8 * i), stream.width);
+        u32 exit = first + next;
+        if (next < int(SEGMENT)) exit = exits[next];
+        exits[i] = next >= room ? INDEX_TILE + first + i : exit;
+    }
+    __syncwarp();
+    const u32 span = warp_id() * SPAN;
+#pragma unroll 8
+    for (int segment = WARP - 1; segment >= 0; --segment) {
+        const u32 position = span + segment * SEGMENT + lane_id(), exit = maps.segment_exit(position);
+        maps.span_exits[position] = exit < span + SPAN ? maps.span_exits[exit] : exit;
+        __syncwarp();
+    }
+}
+
+// Gives `mark` to each multiple of the spacing in [from, to), starting with number `first` of them, in steps of `step`.
+DEVICE void write_marks(Mark* marks, Mark mark, u32 to, u32 first, u32 step) {
+    for (u32 i = (mark.value + MARK_SPACING - 1) / MARK_SPACING + first; i * MARK_SPACING < to; i += step) marks[i] = mark;
+}
+
+template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
+    __shared__ TileMaps maps;
+    __shared__ u32 ticket, guess, tile_entry;
+    __shared__ u64 tile_weight_before;
+    if (threadIdx.x == 0) ticket = atomicAdd(plan.links + 2 * plan.rounds.total, 1ull), guess = NOWHERE;
+    __syncthreads();
+    const u32 tile = find_owner(plan.rounds, ticket);
+    const IndexJob job = plan.jobs[ticket - plan.rounds.starts[tile]];
+    Stream stream{job.stream->data, job.stream->marks, job.stream->size, job.stream->wanted};
+    stream.width = job.stream->width;
+    const u32 start = tile * INDEX_TILE, length = lesser(INDEX_TILE, stream.size - start);
+    const bool is_last = start + length == stream.size;
+
+    build_maps<Grammar>(maps, stream, start, length);
+    __syncthreads();
+    const auto parse = [&](u32 position) { return Grammar::parse(stream, start + position, maps.head(position)); };
+    const auto follow = [&](u32 cell) { return cell < INDEX_TILE ? cell : cell - INDEX_TILE + parse(cell - INDEX_TILE).size; };
+    const auto hop_to = [&](u32 position, u32 goal) {
+        while (position < goal) position = follow(maps.span_exits[position]);
+        return position;
+    };
+    const auto cross = [&](u32 entry) { return start + hop_to(entry - start, length); };
+
+    // False starts tend to jump far or to break, which counts as a jump to the end. So the nearest exit is the guess.
+    if (tile && !is_last) {
+        u32 exit = cross(start + threadIdx.x);
+        for (int step = WARP / 2; step; step /= 2) exit = lesser(exit, __shfl_xor_sync(ALL_LANES, exit, step));
+        if (lane_id() == 0) atomicMin(&guess, exit);
+        __syncthreads();
+    }
+    if (warp_id() == 0) {
+        u64* links = plan.links + job.first_tile;
+        const u32 entry = tile ? settle_entry(links, tile, guess, cross) : Grammar::first(stream);
+        if (!is_last) publish(links + tile, FINAL, link(entry, cross(entry)));
+        if (lane_id() == 0) tile_entry = entry - start;
+    }
+    __syncthreads();
+
+    const u32 span = lesser(warp_id() * SPAN, length), span_end = lesser(span + SPAN, length);
+    const u32 segment = threadIdx.x * SEGMENT, segment_end = lesser(segment + SEGMENT, length);
+    u32 entry = NOWHERE;
+    for (u32 position = hop_to(tile_entry, span); position < span_end; position = follow(maps.segment_exit(position)))
+        if (position >= segment) entry = lesser(entry, position);
+
+    u64 weight = 0, total;
+    for (u32 position = entry; position < segment_end;) {
+        const Element element = parse(position);
+        weight += element.weight;
+        position += element.size;
+    }
+    weight = block_exclusive_sum(weight, total);
+    if (warp_id() == 0) {
+        const u64 before = weight_before(plan.links + plan.rounds.total + job.first_tile, tile, total);
+        if (lane_id() == 0) tile_weight_before = before;
+        if (lane_id() == 0 && is_last) job.stream->found = lesser<u64>(before + total, stream.wanted);
+    }
+    __syncthreads();
+
+    // A thread's last element may be of any length, so the whole warp writes its Marks when they are many.
+    u32 before = lesser<u64>(tile_weight_before + weight, stream.wanted), flaws = 0;
+    Mark last{0, before};
+    for (u32 position = entry; position < segment_end;) {
+        const Element element = parse(position);
+        flaws |= Grammar::flaws(stream, element, before);
+        last = {start + position, before};
+        position += element.size;
+        before += lesser(element.weight, stream.wanted - before);
+        if (Grammar::SPACING == 1 && before > last.value) stream.marks[last.value] = {element.payload, element.size - 4};
+        if (Grammar::SPACING > 1 && position < segment_end) write_marks(stream.marks, last, before, 0, 1);
+    }
+    if (flaws & ~(plan.flaws ? plan.flaws[job.number] : ~0u)) atomicOr(plan.flaws + job.number, flaws);
+    if (Grammar::SPACING == 1) return;
+    const bool many = before - last.value > 16 * MARK_SPACING;
+    if (!many) write_marks(stream.marks, last, before, 0, 1);
+    for (u32 lanes = __ballot_sync(ALL_LANES, many); lanes; lanes &= lanes - 1) {
+        const int lane = __ffs(lanes) - 1;
+        const Mark mark{__shfl_sync(ALL_LANES, last.at, lane), __shfl_sync(ALL_LANES, last.value, lane)};
+        write_marks(stream.marks, mark, __shfl_sync(ALL_LANES, before, lane), lane_id(), WARP);
+    }
+}

@@ -1,0 +1,103 @@
+// Writes fixed-width values to their slots in the final column, with zeros for nulls.
+//
+// A warp owns a strip (strips.cuh) and a lane its slots in it. Pages and dictionaries are only read.
+#include "decode/strips.cuh"
+
+constexpr i64 JULIAN_DAY_OF_1970 = 2440588;
+constexpr i64 NANOSECONDS_PER_DAY = 86400ll * 1000 * 1000 * 1000;
+
+// The stored bytes of one value, `stride` apart.
+struct Cell {
+    const u8* bytes;
+    u32 length;
+    u32 stride;
+
+    DEVICE u8 operator[](u32 i) const { return bytes[u64(i) * stride]; }
+};
+
+DEVICE Cell cell_at(const Stream& values, u32 index, u32 width) {
+    if (values.form == SPANS) return {values.data + values.marks[index].at, values.marks[index].value, 1};
+    if (values.form == SPLIT) return {values.data + index, width, values.found};
+    return {values.data + u64(index) * width, width, 1};
+}
+
+// An INT96 is nanoseconds of the day, then the Julian day. Returns whether the unit can hold it.
+DEVICE bool convert_julian_time(const u8* bytes, i64 ticks_per_day, i64& result) {
+    const i128 since_day_zero = i128(i32(load32(bytes + 8))) * ticks_per_day + i64(load64(bytes)) / (NANOSECONDS_PER_DAY / ticks_per_day);
+    const i128 ticks = since_day_zero - i128(JULIAN_DAY_OF_1970) * ticks_per_day;
+    result = i64(ticks);
+    // Spark counts microseconds from day zero in 64 bits, wrapping for its highest dates. Wrapping back restores them.
+    const bool from_spark = ticks_per_day == NANOSECONDS_PER_DAY / 1000 && since_day_zero == i64(since_day_zero);
+    return ticks == result || from_spark;
+}
+
+// Any conversion, byte by byte. Returns whether the value fits.
+DEVICE bool convert(const Cell& cell, const Leaf& leaf, u8* out) {
+    if (leaf.conversion == JULIAN_TIME) return convert_julian_time(cell.bytes, leaf.ticks_per_day, *reinterpret_cast<i64*>(out));
+    const bool reversed = leaf.conversion == BIG_ENDIAN_INTEGER;
+    const auto byte = [&](u32 i) { return cell[reversed ? cell.length - 1 - i : i]; };
+    const u32 kept = lesser(cell.length, leaf.width);
+    const u8 sign = kept && byte(kept - 1) >= 128 ? 255 : 0;
+    if (leaf.width % 8 == 0) {
+        for (u32 i = 0; i < leaf.width; i += 8) {
+            u64 word = 0;
+            for (u32 j = 0; j < 8; ++j) word |= u64(i + j < kept ? byte(i + j) : sign) << 8 * j;
+            *reinterpret_cast<u64*>(out + i) = word;
+        }
+    } else {
+        for (u32 i = 0; i < leaf.width; ++i) out[i] = i < kept ? byte(i) : sign;
+    }
+    bool fits = !leaf.stored_width || cell.length == leaf.stored_width;
+    for (u32 i = kept; reversed && i < cell.length; ++i) fits &= byte(i) == sign;
+    return fits;
+}
+
+template <class T, class Value> DEVICE void store_all(const Strip& strip, const Value (&values)[STRIP_ITEMS]) {
+    T* out = reinterpret_cast<T*>(strip.leaf.data) + strip.slot(0);
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item)
+        if (strip.owns(item)) out[item * WARP] = values[item];
+}
+
+KERNEL(STRIP_THREADS) write_values(Tables tables, Work strips) {
+    if (warp_item() >= strips.total) return;
+    const u32 page_number = find_owner(strips, warp_item());
+    const Strip strip(tables, page_number, warp_item() - strips.starts[page_number]);
+    const Leaf leaf = strip.leaf;
+    u32 indices[STRIP_ITEMS];
+    const Page& source = strip.locate(tables, indices);
+    const Stream values = source.values;
+
+    if (leaf.conversion == LITTLE_ENDIAN_INTEGER && values.form == FIXED && leaf.width <= 8) {
+        i64 numbers[STRIP_ITEMS];
+#pragma unroll
+        for (int item = 0; item < STRIP_ITEMS; ++item) {
+            const u8* bytes = values.data + u64(indices[item]) * leaf.stored_width;
+            numbers[item] = indices[item] == ABSENT ? 0 : leaf.stored_width == 8 ? i64(load64(bytes)) : i32(load32(bytes));
+        }
+        if (leaf.width == 8) store_all<i64>(strip, numbers);
+        if (leaf.width == 4) store_all<i32>(strip, numbers);
+        if (leaf.width == 2) store_all<i16>(strip, numbers);
+        if (leaf.width == 1) store_all<i8>(strip, numbers);
+    } else if (leaf.conversion == CODES) {
+#pragma unroll
+        for (int item = 0; item < STRIP_ITEMS; ++item) indices[item] = indices[item] == ABSENT ? 0 : source.first_code + indices[item];
+        store_all<u32>(strip, indices);
+    } else {
+        IntegerCursor booleans{values};
+#pragma unroll 1
+        for (int item = 0; item < STRIP_ITEMS; ++item) {
+            const u32 index = indices[0];  // taken from the front, since registers cannot be indexed
+#pragma unroll
+            for (int next = 1; next < STRIP_ITEMS; ++next) indices[next - 1] = indices[next];
+            if (!strip.owns(item)) continue;
+            u8* out = leaf.data + strip.slot(item) * leaf.width;
+            if (index == ABSENT || leaf.conversion == NOTHING)
+                for (u32 i = 0; i < leaf.width; ++i) out[i] = 0;
+            else if (leaf.physical == BOOLEAN)
+                *out = booleans.at(index) & 1;
+            else if (!convert(cell_at(values, index, leaf.stored_width), leaf, out))
+                report(tables.faults, strip.page.chunk, leaf.conversion == JULIAN_TIME ? INT96_RANGE : BAD_VALUE);
+        }
+    }
+}
