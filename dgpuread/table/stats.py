@@ -15,5 +15,16 @@ class ScanStats:
     pages_skipped: int = 0
     host_decompressed_bytes: int = 0
 
+    # The row groups that each stage ruled out, which add up to `row_groups_skipped`.
+    skipped_by_partitions: int = 0
+    skipped_by_statistics: int = 0
+    skipped_by_bloom_filters: int = 0
+    skipped_by_dictionaries: int = 0
+    skipped_by_page_index: int = 0
+
+    # What the second of two steps left out because no row in it passed the filter.
+    pages_skipped_by_mask: int = 0  # among `pages_skipped`
+    payloads_skipped: int = 0  # among `row_groups_read`: only their filter columns were read
+
     def __add__(self, other: ScanStats) -> ScanStats:
         return ScanStats(**{f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)})

@@ -1,0 +1,216 @@
+"""A predicate as a tree of `and` and `or` over tests, each with the rows that it may, and that it must, let pass.
+
+`not` is pushed down to the tests, which De Morgan's laws allow in three-valued logic too.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgpuread.errors import SchemaError
+from dgpuread.ops import types
+from dgpuread.ops.expressions import COMPARISONS, MIRRORED, Call, ColumnRef, Expression, Literal, columns_of
+from dgpuread.ops.literals import comparison_in, exact_values, is_null
+from dgpuread.parquet.statistics import Bounds
+from dgpuread.scan.catalog import Catalog
+from dgpuread.scan.rows import NO_ROWS, Rows
+
+TEXT_SEARCHES = ("startswith", "endswith", "contains")
+
+
+@dataclass(eq=False)
+class Test:
+    """A condition that is not made of others. `op` is "" unless it sets the flat column `key` against `values`."""
+
+    expression: Expression
+    negated: bool  # whether `expression` is the opposite of `op`
+    possible: Rows
+    certain: Rows = NO_ROWS
+    witnessed: Rows = NO_ROWS  # a bound there is itself one of `values`, so no Bloom filter or dictionary will say no
+    key: str = ""
+    op: str = ""  # lt, le, gt, ge, isin, or one of TEXT_SEARCHES. Equality and is_null become isin
+    values: pa.Array = None  # of the column's value type, but for text, which is large_binary
+    on_null: bool | None = None  # the op's result for a null, before it is negated
+    on_nan: bool | None = None  # and for a NaN; None where the column cannot hold one
+
+    def tests(self) -> Iterator[Test]:
+        yield self
+
+    @property
+    def seeks_values(self) -> bool:
+        """Whether only some particular values pass, and no null does."""
+        return self.op in ("isin", *TEXT_SEARCHES) and not self.negated and not self.on_null
+
+    def apply_bounds(self, bounds: Bounds, kind: pa.DataType, starts: np.ndarray, stops: np.ndarray) -> None:
+        """Learn from the bounds of these intervals of rows. The column's type in the dataset is `kind`."""
+        may_hold, may_fail, witnessed = self._outcomes(bounds, kind)
+        may_hold, may_fail = may_hold | (self.on_nan is True), may_fail | (self.on_nan is False)
+        if self.negated:
+            may_hold, may_fail = may_fail, may_hold
+        null_passes = self.on_null is (not self.negated)
+        possible = (may_hold & ~bounds.all_null) | (bounds.may_have_nulls & null_passes)
+        certain = ~(may_fail & ~bounds.all_null) & ~(bounds.may_have_nulls & (not null_passes))
+        self.rule_out(starts[~possible], stops[~possible])
+        if certain.any():
+            self.certain |= Rows.of(starts[certain], stops[certain])
+        if witnessed.any():
+            self.witnessed |= Rows.of(starts[witnessed], stops[witnessed])
+
+    def rule_out(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        if len(starts):
+            self.possible -= Rows.of(starts, stops)
+
+    def _outcomes(self, bounds: Bounds, kind: pa.DataType) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Whether the op may be true, and may be false, of a value within the bounds; and whether a bound is a hit."""
+        maybe, never = np.ones(len(bounds.min), bool), np.zeros(len(bounds.min), bool)
+        if not len(self.values):
+            return never, maybe, never
+        if self.op in ("endswith", "contains") or bounds.min.null_count == len(maybe):
+            return maybe, maybe, never
+        values = _prefix_range(self.values[0].as_py()) if self.op == "startswith" else self.values
+        try:
+            low, high, ranks = _ranked(bounds.min, bounds.max, values, kind)
+        except pa.ArrowException:  # a bound does not fit the dataset's finer unit
+            return maybe, maybe, never
+        match self.op:
+            case "isin":
+                ranks.sort()
+                hit = np.isin(low, ranks) | np.isin(high, ranks)
+                return np.searchsorted(ranks, high, "right") > np.searchsorted(ranks, low), ~(hit & (low == high)), hit
+            case "startswith":
+                first, after = (*ranks, np.inf)[:2]
+                hit_low, hit_high = ((end >= first) & (end < after) for end in (low, high))
+                return (high >= first) & (low < after), ~(hit_low & hit_high), hit_low | hit_high
+        at_low, at_high = (getattr(operator, self.op)(end, ranks[0]) for end in (low, high))
+        return at_low | at_high, ~(at_low & at_high), never
+
+
+@dataclass(eq=False)
+class Junction:
+    op: str  # "and" or "or"
+    parts: list[Condition]
+
+    def tests(self) -> Iterator[Test]:
+        for part in self.parts:
+            yield from part.tests()
+
+    def _joined(self, rows: list[Rows]) -> Rows:
+        return functools.reduce(operator.and_, rows) if self.op == "and" else Rows.union(rows)
+
+    @property
+    def possible(self) -> Rows:
+        return self._joined([part.possible for part in self.parts])
+
+    @property
+    def certain(self) -> Rows:
+        return self._joined([part.certain for part in self.parts])
+
+
+Condition = Test | Junction
+
+
+def _prefix_range(prefix: bytes) -> pa.Array:
+    """The prefix, and the first string after all that start with it, if there is one."""
+    stem = prefix.rstrip(b"\xff")
+    return pa.array([prefix, stem[:-1] + bytes([stem[-1] + 1])] if stem else [prefix], types.BYTES)
+
+
+def _ranked(
+    low: pa.Array, high: pa.Array, values: pa.Array, kind: pa.DataType
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Integers that are ordered among themselves as these are. An unknown bound lies beyond them all."""
+    group, plain = types.family(kind), getattr(kind, "storage_type", kind)
+    if group == "decimal":
+        plain = types.decimal_type(plain.precision, plain.scale)
+    shared = types.BYTES if group in types.TEXT else types.FLOAT64 if group == "float" else plain
+    every = pa.concat_arrays([getattr(array, "storage", array).cast(shared) for array in (low, high, values)])
+    ranks, count = pc.rank(every, tiebreaker="dense").to_numpy().astype(np.int64), len(low)
+    unknown = every.is_null().to_numpy(zero_copy_only=False)
+    ranks[:count][unknown[:count]] = 0
+    ranks[count:][unknown[count:]] = len(every) + 1
+    return ranks[:count], ranks[count : 2 * count], ranks[2 * count :]
+
+
+def with_leaf_columns(expression: Expression, catalog: Catalog) -> Expression:
+    """`expression` with each field of a struct column named by its dotted path, so that it is read alone."""
+
+    @functools.cache
+    def rewritten(node: Expression) -> Expression:
+        if not isinstance(node, Call):
+            return node
+        match node := Call(node.op, tuple(map(rewritten, node.args))):
+            case Call("field", (ColumnRef(parent), Literal(str(name)))) if "." not in name:
+                path = f"{parent}.{name}"
+                if catalog.has(path) and path not in catalog.all_keys and not _is_dotted_top(parent, catalog):
+                    return ColumnRef(path)
+        return node
+
+    return rewritten(expression)
+
+
+def _is_dotted_top(name: str, catalog: Catalog) -> bool:
+    return "." in name and name in catalog.all_keys
+
+
+def check_predicate(predicate: Expression, catalog: Catalog) -> None:
+    names = sorted(columns_of(predicate))
+    kind = types.result_type(predicate, pa.schema([(name, catalog.type(name)) for name in names]))
+    if kind not in (types.BOOL, pa.null()):
+        raise SchemaError(f"a filter must be boolean, and {predicate} is {kind}")
+
+
+def condition_of(expression: Expression, catalog: Catalog, rows: Rows, negated: bool = False) -> Condition:
+    """The tree for a predicate that has been checked, knowing nothing yet about `rows`."""
+    match expression:
+        case Call("not", (inner,)):
+            return condition_of(inner, catalog, rows, not negated)
+        case Call("and" | "or" as op, args):
+            op = {"and": "or", "or": "and"}[op] if negated else op
+            parts = [condition_of(arg, catalog, rows, negated) for arg in args]
+            nested = (part.parts if isinstance(part, Junction) and part.op == op else [part] for part in parts)
+            return Junction(op, [part for own in nested for part in own])
+    test = Test(Call("not", (expression,)) if negated else expression, negated, rows)
+    match expression:
+        case ColumnRef(key):
+            _describe(test, catalog, key, "eq", True)
+        case Call("is_null", (ColumnRef(key),)):
+            _describe(test, catalog, key, "isin", (None,))
+        case Call(op, (Literal(value), ColumnRef(key))) if op in COMPARISONS:
+            _describe(test, catalog, key, MIRRORED[op], value)
+        case Call(op, (ColumnRef(key), Literal(value))) if op in (*COMPARISONS, "isin", *TEXT_SEARCHES):
+            _describe(test, catalog, key, op, value)
+    return test
+
+
+def _describe(test: Test, catalog: Catalog, key: str, op: str, value: object) -> None:
+    """Fill in what `test` asks of the column `key`, if that column is stored and flat."""
+    kind = types.value_type(catalog.type(key))
+    if key in catalog.constants or types.family(kind) in ("other", "null"):
+        return
+    floating = types.family(kind) == "float"
+    if op == "isin":
+        values, test.on_null = exact_values(value, kind)  # type: ignore[arg-type]
+        nan = pc.is_nan(values.cast(types.FLOAT64)) if floating else None
+        test.values, test.on_nan = (
+            (values, None) if nan is None else (values.filter(pc.invert(nan)), nan.true_count > 0)
+        )
+    elif is_null(value):
+        test.possible = NO_ROWS
+        return
+    else:
+        restated = comparison_in("eq" if op in TEXT_SEARCHES else op, value, kind)
+        if isinstance(restated, tuple):
+            op, test.values = op if op in TEXT_SEARCHES else restated[0], pa.repeat(restated[1], 1)
+        else:  # the same for every value: as if it were tested against an empty set
+            op, test.values = "ne" if restated else "eq", pa.nulls(0, kind)
+        test.on_nan = False if floating else None
+        if op in ("eq", "ne"):
+            op, test.negated = "isin", test.negated != (op == "ne")
+    test.key, test.op = key, op

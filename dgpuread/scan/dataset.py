@@ -1,0 +1,165 @@
+"""Many files as one table: their footers, their columns, and the rows that were asked for."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from dgpuread.decode.options import DecodeOptions
+from dgpuread.errors import SchemaError
+from dgpuread.io.sources import Sources, open_sources
+from dgpuread.ops.expressions import Expression
+from dgpuread.parquet.footer import Footers
+from dgpuread.scan import estimates
+from dgpuread.scan.catalog import Catalog
+from dgpuread.scan.extent import Extent, chosen_groups
+from dgpuread.scan.footers import read_footers, unreadable_files
+from dgpuread.scan.hive import partition_columns
+from dgpuread.scan.requests import run
+
+if TYPE_CHECKING:
+    from dgpuread.scan.pieces import Piece
+
+logger = logging.getLogger("dgpuread")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords that every way of reading takes. docs/reading.md describes them."""
+
+    partitioning: str | None = "hive"
+    include_path_column: bool | str = False
+    row_groups: Sequence[Any] | None = None
+    skip_rows: int = 0
+    nrows: int | None = None
+    read_dictionary: Sequence[str] | None = ()
+    int96_unit: str | None = None
+    verify_checksums: bool = False
+    nvcomp: bool = True
+    steps: int | str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("partitioning", self.partitioning, ("hive", None))
+        check_choice("int96_unit", self.int96_unit, (None, "s", "ms", "us", "ns"))
+        check_choice("steps", self.steps, ("auto", 1, 2))
+        for name in ("skip_rows", "nrows"):
+            if (count := getattr(self, name)) is not None and operator.index(count) < 0:
+                raise ValueError(f"{name} cannot be negative, and is {count}")
+        if isinstance(self.read_dictionary, str):
+            raise TypeError(f"read_dictionary is a list of names, such as [{self.read_dictionary!r}]")
+
+    @property
+    def decode(self) -> DecodeOptions:
+        return DecodeOptions(verify_checksums=self.verify_checksums, nvcomp=self.nvcomp)
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """It holds every footer, so it stays in the process that plans. Tasks get Pieces."""
+
+    sources: Sources
+    extent: Extent
+    options: Options
+    footer_bytes: int  # read to open it
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # unreadable files, and why
+
+    @property
+    def names(self) -> list[str]:
+        return self.sources.names
+
+    @property
+    def num_rows(self) -> int:
+        return self.extent.rows.count
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.schema_of(None)
+
+    def schema_of(self, columns: Sequence[str] | None) -> pa.Schema:
+        return self.extent.catalog.schema(self.extent.catalog.keys(columns))
+
+    @functools.cached_property
+    def token(self) -> str:
+        """Equal for the same rows of the same unchanged files, read in the same way."""
+        extent = self.extent
+        settings = (replace(self.options, row_groups=None), extent.skip_rows, extent.nrows, [*extent.catalog.constants])
+        return hashlib.sha256(f"{self.sources.token()}{settings!a}".encode() + extent.groups.tobytes()).hexdigest()[:32]
+
+    def head(self, count: int) -> Dataset:
+        return replace(self, extent=replace(self.extent, nrows=min(count, self.num_rows)))
+
+    def decoded_size(self, columns: Sequence[str] | None) -> int:
+        """About how many bytes of device memory these columns take."""
+        extent = self.extent
+        slots = extent.slots_of(extent.rows)
+        sizes = estimates.decoded_bytes(extent, extent.catalog.keys(columns), slots)
+        return int(sizes @ extent.share_of(extent.rows, slots))
+
+    def distinct_estimate(self, column: str) -> int:
+        """A rough count of the column's distinct values."""
+        return min(
+            self.num_rows, estimates.distinct_values(self.extent, column, self.extent.slots_of(self.extent.rows))
+        )
+
+    def split(self, columns: Sequence[str] | None, predicate: Expression | None, blocksize: int) -> list[Piece]:
+        """One or more runs of the row groups that may hold a passing row, each of about `blocksize` bytes decoded."""
+        from dgpuread.scan.pieces import split
+
+        return split(self, columns, predicate, blocksize)
+
+
+def open_dataset(
+    source: Any,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    filesystem: Any = None,
+    on_error: str = "raise",
+    **options: Any,
+) -> Dataset:
+    """Read the footers of `source`. With on_error="skip", files with unreadable footers are left out and listed."""
+    check_choice("on_error", on_error, ("raise", "skip"))
+    settings, sources = Options(**options), open_sources(source, storage_options, filesystem)
+    settings, skipped = for_source(settings, source, sources), []
+    if on_error == "skip" and (faults := unreadable_files(sources)):
+        if len(faults) == len(sources):
+            raise faults[0]
+        if settings.row_groups is not None:
+            raise ValueError('row_groups cannot be used with on_error="skip" when a file is skipped')
+        skipped = [(sources.names[file], str(error)) for file, error in faults.items()]
+        for _, cause in skipped:
+            logger.warning("skipping a file: %s", cause)
+        sources = sources.take(file for file in range(len(sources)) if file not in faults)
+    return replace(dataset_of(sources, *run(read_footers(sources), sources), settings), skipped=skipped)
+
+
+def for_source(options: Options, source: Any, sources: Sources) -> Options:
+    """As with pyarrow, the folders above a single file that is named by itself are not partitions."""
+    lone = len(sources) == 1 and not isinstance(source, list | tuple | Mapping)
+    return (
+        replace(options, partitioning=None) if lone and sources.relative[0].split("://")[-1] in str(source) else options
+    )
+
+
+def dataset_of(sources: Sources, footers: Footers, footer_bytes: int, options: Options) -> Dataset:
+    constants = partition_columns(sources.relative) if options.partitioning else {}
+    catalog = Catalog(footers.schemas, constants, tuple(options.read_dictionary or ()), options.int96_unit)
+    if options.include_path_column:
+        name = options.include_path_column if isinstance(options.include_path_column, str) else "path"
+        if catalog.has(name):
+            raise SchemaError(f"a column is already named {name!r}; give include_path_column= another name")
+        printable = [path.encode(errors="backslashreplace") for path in sources.names]
+        constants[name] = pa.chunked_array([printable], pa.string())
+    extent = Extent(footers, catalog, chosen_groups(footers, options.row_groups), options.skip_rows or 0, options.nrows)
+    return Dataset(sources, extent, options, footer_bytes)

@@ -1,0 +1,158 @@
+"""Guesses from the footers alone: decoded sizes, distinct values, and whether a second step will pay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgpuread.ops import types
+from dgpuread.ops.literals import raw_value
+from dgpuread.parquet.statistics import chunk_bounds
+from dgpuread.parquet.thrift import Binary, Message
+from dgpuread.parquet.tree import Node
+from dgpuread.scan.catalog import Key
+from dgpuread.scan.conditions import Condition, Junction, Test
+from dgpuread.scan.extent import Extent
+from dgpuread.scan.rows import Rows
+from dgpuread.table.column import Layout, item_width, layout_of
+
+OFFSET_BYTES = 8
+PAGE_ROWS = 20_000  # where parquet-mr, Arrow and arrow-rs end a page
+ENTRY_BYTES = 8  # that a dictionary entry is taken to need in its page
+PREFIX_BYTES = 12  # of a string, read as a number to place it between two others
+
+# A second step costs about 2 ms, in which the GPU reads 80 MB from the page cache. Remotely it costs two round trips.
+LOCAL_STEP_BYTES = 80 << 20
+REMOTE_STEP_BYTES = 8 << 20
+SURE_SAVING = 0.5  # a share of the payload that is worth skipping at any size, since the file may not be cached
+UNKNOWN_SAVING = 0.2  # the share that is expected when nothing says how many rows will pass
+
+_STRING_SIZES = Message("the footer", {3: {12: {5: Binary("max"), 6: Binary("min")}, 16: {1: "bytes"}}})
+
+
+def decoded_bytes(extent: Extent, keys: Sequence[Key], slots: np.ndarray) -> np.ndarray:
+    """About how much device memory these columns take, in each of `slots`."""
+    rows, sizes = extent.stops - extent.starts, np.zeros(len(extent.groups))
+    for stored in extent.stored(keys, slots):
+        chunks = extent.footers.chunks[stored.chunks]
+        own = chunks["values"] @ np.array([_fixed_bytes(leaf.field.type) for leaf in stored.leaves], float)
+        strings = [layout_of(leaf.field.type) is Layout.BYTES for leaf in stored.leaves]
+        if any(strings):
+            chunks = chunks[:, strings]
+            found = extent.footers.parse_entries(_STRING_SIZES, stored.chunks[:, strings].reshape(-1))["message"]
+            found = found.reshape(chunks.shape)
+            # Codes hide the size of their strings. The two bounds are all that the footer shows of those.
+            guess = np.maximum(chunks["uncompressed"], chunks["values"] * (found["min_size"] + found["max_size"]) / 2)
+            own += np.where(found["bytes"] >= 0, found["bytes"], guess).sum(axis=1)
+        absent = sum(_absent_bytes(extent, key) for key in keys if key not in stored.nodes)
+        lists = sum(map(_lists, stored.nodes.values()))
+        sizes[stored.slots] = own + rows[stored.slots] * (absent + OFFSET_BYTES * lists)
+    return sizes[slots]
+
+
+def _fixed_bytes(kind: pa.DataType) -> int:
+    return item_width(kind) if layout_of(kind) in (Layout.FIXED, Layout.DICTIONARY) else OFFSET_BYTES
+
+
+def _lists(node: Node) -> int:
+    return 0 if node.leaf else (layout_of(node.field.type) is Layout.LIST) + sum(map(_lists, node.children))
+
+
+def _absent_bytes(extent: Extent, key: Key) -> float:
+    """Bytes a row of a column that a file does not store: a constant, or nulls."""
+    kind, constants = extent.catalog.type(key), extent.catalog.constants
+    if isinstance(key, str) and key in constants and layout_of(kind) is Layout.BYTES:
+        return OFFSET_BYTES + constants[key].nbytes / len(constants[key])
+    return _fixed_bytes(kind)
+
+
+def _number(scalar: pa.Scalar) -> float:
+    value = raw_value(scalar)
+    return int.from_bytes(value[:PREFIX_BYTES].ljust(PREFIX_BYTES, b"\0")) if isinstance(value, bytes) else value
+
+
+def _value_range(extent: Extent, key: str, slots: np.ndarray) -> tuple[float, float] | None:
+    """The least and the greatest bound of a flat column as machine values, where its files agree on its type."""
+    kind, lows, highs = types.value_type(extent.catalog.type(key)), [], []
+    for stored in extent.stored([key], slots):
+        if stored.leaves and types.value_type(stored.leaves[0].field.type) == kind:
+            bounds = chunk_bounds(extent.footers, stored.chunks[:, 0], stored.leaves[0])
+            if bounds.min.null_count < len(bounds.min):
+                shared = types.BYTES if types.family(kind) in types.TEXT else _ordered_type(bounds.min.type)
+                lows.append(_number(pc.min(bounds.min.cast(shared))))
+                highs.append(_number(pc.max(bounds.max.cast(shared))))
+    return (min(lows), max(highs)) if lows and math.isfinite(max(highs) - min(lows)) else None
+
+
+def _ordered_type(kind: pa.DataType) -> pa.DataType:
+    """One with the same machine values, of which pyarrow can find the least."""
+    return types.decimal_type(kind.precision, kind.scale) if pa.types.is_decimal(kind) else types.machine_type(kind)
+
+
+def distinct_values(extent: Extent, key: str, slots: np.ndarray) -> int:
+    catalog, count = extent.catalog, int((extent.stops - extent.starts)[slots].sum())
+    if key in catalog.constants:
+        return len(catalog.constants[key].unique())
+    group = types.family(types.value_type(catalog.type(key)))
+    if group in ("other", "null") or not count:
+        return count
+    if group not in ("float", *types.TEXT) and (span := _value_range(extent, key, slots)):
+        count = min(count, int(span[1] - span[0]) + 1)
+    chunks = np.concatenate([stored.chunks.reshape(-1) for stored in extent.stored([key], slots)])
+    dictionaries = extent.footers.extras(chunks)["dictionary_size"]
+    # A dictionary that is small beside its rows is likely to be much the same in every row group.
+    if len(chunks) and dictionaries.all() and dictionaries.max() < extent.footers.rows_of(chunks).max():
+        count = min(count, int(dictionaries.max()) // ENTRY_BYTES + 1)
+    return count
+
+
+def _passing_share(condition: Condition, extent: Extent, slots: np.ndarray) -> float | None:
+    """The share of the rows in `slots` that would pass if values were spread evenly. None when there is no telling."""
+    if isinstance(condition, Test):
+        share = _share_of_op(condition, extent, slots)
+        return 1 - share if condition.negated and share is not None else share
+    shares = [_passing_share(part, extent, slots) for part in condition.parts]
+    if condition.op == "or":
+        return None if None in shares else min(1, sum(filter(None, shares)))
+    by_column: dict[object, float] = {}
+    for part, share in zip(condition.parts, shares, strict=True):
+        if share is not None:  # two limits on one column cut off its two ends
+            column = part.key if isinstance(part, Test) and part.op in ("lt", "le", "gt", "ge") else part
+            by_column[column] = max(0, by_column.get(column, 1) + share - 1)
+    known = math.prod(by_column.values())
+    return None if None in shares and known * PAGE_ROWS > 1 else known
+
+
+def _share_of_op(test: Test, extent: Extent, slots: np.ndarray) -> float | None:
+    if test.op == "isin":
+        return None if test.on_null else min(1, len(test.values) / max(1, distinct_values(extent, test.key, slots)))
+    if test.op not in ("lt", "le", "gt", "ge") or not (span := _value_range(extent, test.key, slots)):
+        return None
+    step = types.family(test.values.type) != "float"
+    below = _number(test.values[0]) - span[0] + (step and test.op in ("le", "gt"))
+    share = min(1, max(0, below / (span[1] - span[0] + step or 1)))
+    return share if test.op in ("lt", "le") else 1 - share
+
+
+def second_step_pays(
+    extent: Extent, conditions: list[Condition], payload: Sequence[Key], rows: Rows, remote: bool
+) -> bool:
+    """Whether to read `payload` only after the filter, for the pages in which no row is expected to pass."""
+    slots = extent.slots_of(rows)
+    chunks = [stored.chunks[:, 0] for stored in extent.stored(payload, slots) if stored.leaves]
+    if not chunks:
+        return False
+    in_slots = int((extent.stops - extent.starts)[slots].sum())
+    share = _passing_share(Junction("and", conditions), extent, slots)
+    if share is None:
+        saving = UNKNOWN_SAVING
+    else:
+        indexed = extent.footers.extras(chunks[0][:1])["offset_index_size"].any()
+        unit = min(PAGE_ROWS if indexed else in_slots, in_slots / len(slots))
+        saving = math.exp(-share * in_slots / rows.count * unit)
+    saved = saving * extent.stored_bytes(payload, slots).sum() * rows.count / in_slots
+    return saving >= SURE_SAVING or saved >= (REMOTE_STEP_BYTES if remote else LOCAL_STEP_BYTES)

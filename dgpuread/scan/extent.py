@@ -1,0 +1,130 @@
+"""The row groups that a read covers, laid end to end, and their column chunks."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dgpuread.parquet.footer import Footers
+from dgpuread.parquet.schema import FileSchema
+from dgpuread.parquet.tree import Node
+from dgpuread.scan.catalog import Catalog, Key
+from dgpuread.scan.requests import byte_ranges
+from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.survivors import Survivors
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Some columns in the slots that share one schema."""
+
+    schema: FileSchema
+    slots: np.ndarray
+    nodes: dict[Key, Node]
+    leaves: list[Node]
+    chunks: np.ndarray  # of the footers: a row for each slot and a column for each leaf
+
+
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """A slot is a position in `groups`. A row group may fill several, and one that is empty fills none."""
+
+    footers: Footers
+    catalog: Catalog
+    groups: np.ndarray
+    skip_rows: int = 0
+    nrows: int | None = None
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        return bounds_of(self.footers.row_groups["num_rows"][self.groups])
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self._bounds[:-1]
+
+    @property
+    def stops(self) -> np.ndarray:
+        return self._bounds[1:]
+
+    @functools.cached_property
+    def files(self) -> np.ndarray:
+        return self.footers.row_groups["file"][self.groups]
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        """Each slot's row group, counted within its file."""
+        return self.groups - self.footers.files["first_row_group"][self.files]
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        total = int(self._bounds[-1])
+        return Rows.of(
+            [min(self.skip_rows, total)], [total if self.nrows is None else min(self.skip_rows + self.nrows, total)]
+        )
+
+    def rows_in(self, slots: np.ndarray) -> Rows:
+        return Rows.of(self.starts[slots], self.stops[slots])
+
+    def slots_of(self, rows: Rows) -> np.ndarray:
+        """The slots that hold some of these rows."""
+        if not rows:
+            return np.empty(0, np.int64)
+        first, stop = np.searchsorted(self.stops, rows.starts[0], "right"), np.searchsorted(self.starts, rows.stops[-1])
+        return first + np.flatnonzero(rows.within(self.starts[first:stop], self.stops[first:stop]))
+
+    def share_of(self, rows: Rows | Survivors, slots: np.ndarray) -> np.ndarray:
+        """What part of each of these slots the rows make up."""
+        starts, stops = self.starts[slots], self.stops[slots]
+        return rows.within(starts, stops) / (stops - starts)
+
+    def stored(self, keys: Sequence[Key], slots: np.ndarray) -> Iterator[Stored]:
+        kinds = self.footers.files["schema"][self.files[slots]]
+        for kind in np.flatnonzero(np.bincount(kinds)).tolist():
+            schema, own = self.footers.schemas[kind], slots[kinds == kind]
+            nodes = {key: node for key, node in self.catalog.nodes(schema, keys).items() if any(node.leaves())}
+            leaves = [leaf for node in nodes.values() for leaf in node.leaves()]
+            indices = np.array([node.leaf.index for node in leaves if node.leaf], np.int64)
+            chunks = self.footers.row_groups["first_chunk"][self.groups[own], None] + indices
+            yield Stored(schema, own, nodes, leaves, chunks)
+
+    def stored_bytes(self, keys: Sequence[Key], slots: np.ndarray) -> np.ndarray:
+        """For every slot, the size of these columns' chunks. It is 0 for those not among `slots`."""
+        sizes = np.zeros(len(self.groups), np.int64)
+        for stored in self.stored(keys, slots):
+            sizes[stored.slots] = self.footers.chunks["size"][stored.chunks].sum(axis=1)
+        return sizes
+
+    def extra_ranges(self, chunks: np.ndarray, name: str) -> np.ndarray:
+        """Where the chunks' "bloom", "dictionary", "column_index" or "offset_index" lies: size 0 if they have none."""
+        extras = self.footers.extras(chunks)
+        return byte_ranges(self.footers.file_of(chunks), extras[f"{name}_start"], extras[f"{name}_size"])
+
+
+def chosen_groups(footers: Footers, row_groups: Sequence[Any] | None) -> np.ndarray:
+    """What `row_groups=` names: numbers counted through all files, or a list of numbers, or None, for each file."""
+    files = footers.files
+    if row_groups is None:
+        groups = np.arange(len(footers.row_groups))
+    elif all(isinstance(item, int | np.integer) for item in row_groups):
+        groups = _checked(row_groups, len(footers.row_groups), footers.names[0] if len(files) == 1 else "the dataset")
+    elif len(row_groups) != len(files):
+        raise ValueError(f"row_groups has {len(row_groups)} lists, for {len(files)} files")
+    else:
+        each = zip(row_groups, files["first_row_group"], files["row_groups"], footers.names, strict=True)
+        groups = np.concatenate([first + _checked(numbers, count, name) for numbers, first, count, name in each])
+    return groups[footers.row_groups["num_rows"][groups] > 0]
+
+
+def _checked(numbers: Sequence[int] | None, count: int, name: str) -> np.ndarray:
+    if numbers is None:
+        return np.arange(count)
+    for number in numbers:
+        if not 0 <= operator.index(number) < count:
+            raise ValueError(f"row_groups asks for row group {number}, and {name} has {count}")
+    return np.array(numbers, np.int64)

@@ -1,0 +1,77 @@
+"""Reading the footers of many files in few requests."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from dgpuread.errors import Error
+from dgpuread.io.sources import Sources
+from dgpuread.parquet.footer import HEAD_BYTES, TAIL_BYTES, Footers, footer_lengths, parse_footers
+from dgpuread.scan.requests import Request, Stage, Steps, byte_ranges, counted, run
+
+REMOTE_TAIL_BYTES = 128 << 10  # holds the footer of about a thousand column chunks
+FEW_FILES = 64  # for so many, two exact reads of each take no longer than one read by a guess
+
+
+def read_footers(sources: Sources, tail_bytes: np.ndarray | None = None) -> Steps[tuple[Footers, int]]:
+    """The footers, and how many bytes were read for them. `tail_bytes` says where they start, if that is known."""
+    counts: Counter[str] = Counter()
+    footers = yield from counted(_read_footers(sources, tail_bytes), counts)
+    return footers, counts["bytes_read"]
+
+
+def _read_footers(sources: Sources, tail_bytes: np.ndarray | int | None) -> Steps[Footers]:
+    """Read the end of each file by a guess, and again where its footer is longer than that."""
+    files, sizes = np.arange(len(sources)), sources.sizes
+    if tail_bytes is None:
+        tail_bytes = REMOTE_TAIL_BYTES if sources.remote else TAIL_BYTES
+        if not sources.remote and len(files) > FEW_FILES:
+            *_, (first,) = yield from _read_tails(sources, files[:1], TAIL_BYTES)
+            tail_bytes += min(first + first // 8, REMOTE_TAIL_BYTES)  # the files of a dataset are much alike
+    data, read, lengths = yield from _read_tails(sources, files, tail_bytes)
+    starts = np.cumsum(read) - TAIL_BYTES - lengths
+    if len(short := np.flatnonzero(lengths + TAIL_BYTES > read)):
+        more = yield from _read(byte_ranges(short, (sizes - TAIL_BYTES - lengths)[short], lengths[short]))
+        kept = data if len(short) < len(files) else data[:0]
+        starts[short] = len(kept) + np.cumsum(lengths[short]) - lengths[short]
+        data = np.concatenate([kept, more]) if len(kept) else more
+    return parse_footers(data, starts, lengths, sizes, sources.names)
+
+
+def _read(ranges: np.ndarray) -> Steps[np.ndarray]:
+    reply = yield Request(Stage.FOOTERS, ranges)
+    assert reply is not None
+    return reply.sources.read(reply.ranges)
+
+
+def _read_tails(
+    sources: Sources, files: np.ndarray, tail_bytes: np.ndarray | int
+) -> Steps[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The tails of the first files back to back, the size of each, and the length of each footer."""
+    sizes = sources.sizes[files]
+    read = np.minimum(sizes, tail_bytes)
+    data = yield from _read(byte_ranges(files, sizes - read, read))
+    last = np.cumsum(read)[:, None] + np.arange(-TAIL_BYTES, 0)
+    tails = data.take(last, mode="clip") if len(data) else np.zeros(last.shape, np.uint8)
+    heads: dict[int, bytes] = {}
+    while True:
+        try:
+            return data, read, footer_lengths(tails, sizes, sources.names, heads.__getitem__)
+        except KeyError as wanted:  # the start of a file, to say what it is instead of Parquet
+            (file,) = wanted.args
+        heads[file] = bytes((yield from _read(byte_ranges(files[[file]], 0, min(HEAD_BYTES, sizes[file])))))
+
+
+def unreadable_files(sources: Sources) -> dict[int, Exception]:
+    """Why the footer or the schema of each such file cannot be read. They are found by halving."""
+    try:
+        for schema in run(read_footers(sources), sources)[0].schemas:
+            schema.nodes(())
+    except (Error, OSError) as error:
+        if len(sources) == 1:
+            return {0: error}
+        halves = np.array_split(np.arange(len(sources)), 2)
+        return {int(half[i]): cause for half in halves for i, cause in unreadable_files(sources.take(half)).items()}
+    return {}

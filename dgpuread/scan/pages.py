@@ -1,0 +1,111 @@
+"""Where the data pages of column chunks lie: from the offset index, or else from the pages' own headers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dgpuread.parquet.format import PageType
+from dgpuread.parquet.page_header import parse_page_headers
+from dgpuread.parquet.page_index import PAGE, page_locations
+from dgpuread.parquet.thrift import firsts
+from dgpuread.scan.extent import Extent
+from dgpuread.scan.requests import Stage, Steps, back_to_back, byte_ranges, host_bytes
+from dgpuread.scan.rows import expand
+
+LOCAL_WINDOW_BYTES = 256  # a header without statistics; reading on would only copy the page
+REMOTE_WINDOW_BYTES = 1 << 20  # a round trip takes longer than these bytes do
+WINDOW_GROWTH = 16  # for a header that does not fit, since it may hold two whole values as statistics
+MAX_WINDOW_BYTES = 16 << 20
+MIN_WALKED_BYTES = 8 << 10  # a smaller chunk is cheaper to read whole
+MAX_ROUNDS = 1 << 14
+
+
+class PageMap:
+    """The pages found so far, by chunk. Until more is known, a chunk counts as one page that has all its bytes."""
+
+    def __init__(self, extent: Extent) -> None:
+        self._extent, self._footers = extent, extent.footers
+        self._pages = np.empty(0, PAGE)
+        self._firsts, self._counts = np.zeros((2, len(self._footers.chunks)), np.int64)
+        self._indexed, self._walked = np.zeros((2, len(self._footers.chunks)), bool)  # tried, with or without success
+
+    def counts(self, chunks: np.ndarray) -> np.ndarray:
+        """How many pages each chunk has, or 0 if that is not known."""
+        return self._counts[chunks]
+
+    def pages(self, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pages of these chunks in order, and before them each page's position in `chunks`."""
+        known = self._counts[chunks] > 0
+        owners, places = expand(self._firsts[chunks], np.maximum(self._counts[chunks], 1))
+        pages, listed, whole = np.zeros(len(owners), PAGE), known[owners], chunks[~known]
+        for name in ("start", "size"):
+            pages[name][~listed] = self._footers.chunks[name][whole]
+        pages["rows"][~listed] = self._footers.rows_of(whole)
+        pages[listed] = self._pages[places[listed]]
+        return owners, pages
+
+    def _add(self, chunks: np.ndarray, pages: np.ndarray, counts: np.ndarray) -> None:
+        self._firsts[chunks], self._counts[chunks] = len(self._pages) + firsts(counts), counts
+        self._pages = np.concatenate([self._pages, pages])
+
+    def read_indexes(self, chunks: np.ndarray) -> Steps[None]:
+        if not len(chunks := np.unique(chunks[~self._indexed[chunks]])):
+            return
+        ranges = self._extent.extra_ranges(chunks, "offset_index")
+        data = yield from host_bytes(Stage.OFFSET_INDEXES, ranges)
+        self._indexed[chunks] = True
+        if data is not None and len(data):
+            pages, counts = page_locations(self._footers, chunks, data, ranges["size"])
+            self._add(chunks, pages, counts)
+            # A page that starts no row may hold part of one, and then no page of its chunk can be left out.
+            self._counts[np.repeat(chunks, counts)[pages["rows"] == 0]] = 0
+
+    def walk_headers(self, chunks: np.ndarray, repeated: np.ndarray, reach: np.ndarray, remote: bool) -> Steps[None]:
+        """Find the pages of chunks that have no index, in all of them at once, until each one's first `reach` rows.
+
+        A walk ends early at a header that is damaged, or that counts the values of a `repeated` leaf and not its rows.
+        What it has not reached counts as part of the last page found.
+        """
+        large = self._footers.chunks["size"][chunks] >= MIN_WALKED_BYTES
+        untried = np.flatnonzero(large & ~self._walked[chunks] & (self._counts[chunks] == 0))
+        untried = untried[np.unique(chunks[untried], return_index=True)[1]]
+        chunks, repeated, reach = chunks[untried], repeated[untried], reach[untried]
+        self._walked[chunks] = True
+        files, totals = self._footers.file_of(chunks), self._footers.rows_of(chunks)
+        offsets = self._footers.chunks["start"][chunks]
+        ends, rows = offsets + self._footers.chunks["size"][chunks], np.zeros(len(chunks), np.int64)
+        windows = np.full(len(chunks), REMOTE_WINDOW_BYTES if remote else LOCAL_WINDOW_BYTES)
+        active, cuts = np.arange(len(chunks)), [np.empty((3, 0), np.int64)]  # each page's chunk, offset and first row
+        while len(active) and len(cuts) <= MAX_ROUNDS:
+            sizes = np.minimum(ends - offsets, windows)[active]
+            data = yield from host_bytes(Stage.PAGE_HEADERS, byte_ranges(files[active], offsets[active], sizes))
+            if data is None:
+                break
+            headers = parse_page_headers(data, back_to_back(sizes)["offset"], sizes)
+            owners = active[headers["window"]]
+            starts = offsets[owners] + headers["offset"]
+            is_v1, is_v2 = headers["type"] == PageType.DATA_PAGE, headers["type"] == PageType.DATA_PAGE_V2
+            counts = np.where(is_v2, headers["rows"], headers["values"] * is_v1)
+            sound = (counts >= 0) & (counts <= totals[owners]) & ~(is_v1 & repeated[owners])
+            sound &= (headers["compressed"] >= 0) & (headers["compressed"] <= ends[owners] - starts)
+            first_rows = rows[owners] + _sums_before(counts * sound, owners)
+            taken = sound & (_sums_before(~sound, owners) == 0) & (first_rows < totals[owners])
+            cuts.append(np.stack([owners, starts, first_rows])[:, taken & (counts > 0)])
+            np.add.at(rows, owners[taken], counts[taken])
+            np.maximum.at(offsets, owners[taken], (starts + headers["header_size"] + headers["compressed"])[taken])
+            windows[np.setdiff1d(active, owners)] *= WINDOW_GROWTH
+            active = np.setdiff1d(active, owners[~taken | (first_rows >= reach[owners])])
+            active = active[((rows < totals) & (offsets < ends) & (windows <= MAX_WINDOW_BYTES))[active]]
+        found = np.concatenate(cuts, axis=1)
+        owners, starts, first_rows = found[:, np.argsort(found[0], kind="stable")]
+        pages, last = np.empty(len(owners), PAGE), owners != np.append(owners[1:], -1)
+        pages["start"], pages["size"] = starts, np.where(last, ends[owners], np.roll(starts, -1)) - starts
+        pages["first_row"] = first_rows
+        pages["rows"] = np.where(last, totals[owners], np.roll(first_rows, -1)) - first_rows
+        self._add(chunks, pages, np.bincount(owners, minlength=len(chunks)))
+
+
+def _sums_before(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """For each value, the sum of the earlier ones of the same owner. The owners ascend."""
+    sums = firsts(values)
+    return sums - sums[np.searchsorted(owners, owners)]

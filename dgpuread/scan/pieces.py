@@ -1,0 +1,171 @@
+"""A dataset cut up for tasks. A piece names its files and row groups, and the worker reads their footers again."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dgpuread import cuda
+from dgpuread.io.fetch import fetch
+from dgpuread.io.sources import Sources, open_sources
+from dgpuread.ops.dispatch import Device, resolve_device
+from dgpuread.ops.expressions import Expression
+from dgpuread.ops.table import Table
+from dgpuread.scan.batches import read_all, slot_runs
+from dgpuread.scan.catalog import Catalog, Key
+from dgpuread.scan.dataset import Dataset, Options
+from dgpuread.scan.extent import Extent
+from dgpuread.scan.footers import read_footers
+from dgpuread.scan.requests import Reply, Stage, Steps, back_to_back, run
+from dgpuread.scan.scan import Scan
+from dgpuread.table.column import DeviceColumn
+from dgpuread.table.stats import ScanStats
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """What all the pieces of a dataset share."""
+
+    token: str
+    options: Options
+    all_keys: list[Key] | None  # these two only where the files' schemas differ, so that a piece cannot tell
+    fields: dict[Key, pa.Field]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    shape: Shape
+    sources: Sources
+    tail_bytes: list[int]  # of each file: its footer and what follows
+    constants: dict[str, pa.ChunkedArray]
+    files: list[int]  # for each row group, its file among `sources`
+    row_groups: list[int]  # and its number in that file
+    skip_rows: int
+    num_rows: int  # before the filter
+    nbytes: int  # about, once decoded
+    stats: ScanStats  # of planning, which the first piece reports
+
+    @property
+    def names(self) -> list[str]:
+        return self.sources.names
+
+    @functools.cached_property
+    def token(self) -> str:
+        identity = (self.shape.token, self.names, self.files, self.row_groups, self.skip_rows, self.num_rows)
+        return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+
+
+def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression | None, blocksize: int) -> list[Piece]:
+    scan, extent, catalog = Scan(dataset, columns, predicate, "cpu"), dataset.extent, dataset.extent.catalog
+    scan.prune_by_footers()
+    mixed = len(catalog.schemas) > 1
+    if mixed:
+        catalog.settle_all()
+    options = replace(dataset.options, row_groups=None)
+    shape = Shape(dataset.token, options, catalog.all_keys if mixed else None, dict(catalog.fields) if mixed else {})
+    tails = dataset.sources.sizes - extent.footers.files["footer_start"]
+    counts, stats, pieces = scan.rows.within(extent.starts, extent.stops), scan.stats, []
+    for slots, size in list(slot_runs(scan, blocksize)) or [(np.empty(0, np.int64), 0)]:
+        members, files = np.unique(extent.files[slots], return_inverse=True)
+        members = members if len(slots) else np.zeros(1, np.int64)  # a piece of no rows still has a schema
+        pieces.append(
+            Piece(
+                shape,
+                dataset.sources.take(members),
+                tails[members].tolist(),
+                {name: column.take(members) for name, column in catalog.constants.items()},
+                files.tolist(),
+                extent.numbers[slots].tolist(),
+                max(0, extent.skip_rows - int(extent.starts[slots[0]])) if len(slots) else 0,
+                int(counts[slots].sum()),
+                int(size),
+                stats,
+            )
+        )
+        stats = ScanStats()
+    return pieces
+
+
+def _pruned_scan(
+    piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: Device
+) -> Steps[Scan]:
+    shape, options = piece.shape, piece.shape.options
+    footers, footer_bytes = yield from read_footers(piece.sources, np.array(piece.tail_bytes))
+    dictionaries = tuple(options.read_dictionary or ())
+    catalog = Catalog(footers.schemas, piece.constants, dictionaries, options.int96_unit, dict(shape.fields))
+    groups = footers.files["first_row_group"][piece.files] + np.array(piece.row_groups, np.int64)
+    extent = Extent(footers, catalog, groups, piece.skip_rows, piece.num_rows)
+    dataset = Dataset(piece.sources, extent, options, footer_bytes)
+    scan = Scan(dataset, shape.all_keys if columns is None else columns, predicate, device)
+    scan.add_stats(piece.stats)
+    yield from scan.prune()
+    return scan
+
+
+def read_piece(piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: str) -> Table:
+    return read_all(run(_pruned_scan(piece, columns, predicate, resolve_device(device)), piece.sources))
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A one-step read of a piece, with the bytes of each request for metadata, so that it can be run again anywhere."""
+
+    piece: Piece
+    columns: Sequence[str] | None
+    predicate: Expression | None
+    replies: list[np.ndarray]
+
+    def steps(self, device: Device) -> Steps[Table]:
+        scan = yield from _pruned_scan(self.piece, self.columns, self.predicate, device)
+        return (yield from scan.read(scan.rows))
+
+
+def read_bytes(piece: Piece, columns: Sequence[str] | None, predicate: Expression | None) -> tuple[Recording, Table]:
+    """The piece's pages in host memory, as a table of bytes."""
+    shape = replace(piece.shape, options=replace(piece.shape.options, steps=1))
+    recording = Recording(replace(piece, shape=shape), columns, predicate, [])
+    steps, reply, data = recording.steps("cpu"), None, np.empty(0, np.uint8)
+    try:
+        while not (request := steps.send(reply)).stage.holds_rows:
+            if request.stage == Stage.DICTIONARIES:  # they would have to be decoded, and that is the third step's job
+                reply = None
+                continue
+            recording.replies.append(piece.sources.read(request.ranges))
+            reply = Reply(open_sources(recording.replies[-1]), back_to_back(request.ranges["size"]))
+        data = piece.sources.read(request.ranges)
+    except StopIteration:
+        pass  # no page is needed
+    return recording, Table.from_columns({"bytes": pa.chunked_array([data])})
+
+
+def copy_bytes(raw: tuple[Recording, Table], device: str) -> tuple[Recording, Table]:
+    recording, table = raw
+    if resolve_device(device) == "cpu" or not len(table):
+        return recording, table.to_device(device)
+    with cuda.finishing(), fetch(_as_sources(table), back_to_back(np.array([len(table)]))) as copy:
+        return recording, Table.from_columns({"bytes": DeviceColumn(pa.uint8(), len(table), data=copy.wait())})
+
+
+def decode_bytes(copied: tuple[Recording, Table]) -> Table:
+    recording, table = copied
+    steps, reply, recorded = recording.steps(table.device), None, iter(recording.replies)
+    try:
+        while True:
+            stage, ranges = steps.send(reply)
+            if stage == Stage.DICTIONARIES:
+                reply = None
+            else:
+                sources = _as_sources(table) if stage.holds_rows else open_sources(next(recorded))
+                reply = Reply(sources, back_to_back(ranges["size"]))
+    except StopIteration as finished:
+        return finished.value
+
+
+def _as_sources(table: Table) -> Sources:
+    (column,) = table.columns
+    return open_sources(column.data if isinstance(column, DeviceColumn) else column.to_numpy())

@@ -1,0 +1,97 @@
+"""From wanted rows to the chunks, pages and byte ranges that hold them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dgpuread.scan.extent import Extent, Stored
+from dgpuread.scan.pages import PageMap
+from dgpuread.scan.pipeline import CHUNK
+from dgpuread.scan.requests import byte_ranges
+from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.survivors import Survivors
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One call of the decoder."""
+
+    stored: Stored
+    chunks: np.ndarray
+    ranges: np.ndarray
+    covers: list[Rows]  # the rows that each node's column will hold
+    left_out: np.ndarray  # a column for each page that is not read: its slot, its first row and the row after its last
+
+
+def whole_chunks(extent: Extent, stored: Stored) -> Plan:
+    (slots, leaves), found = stored.chunks.shape, extent.footers.chunks.take(stored.chunks.reshape(-1))
+    chunks = np.empty(len(found), CHUNK)
+    chunks["file"] = files = np.repeat(extent.files[stored.slots], leaves)
+    chunks["leaf"] = np.tile(np.arange(leaves), slots)
+    chunks["rows"] = np.repeat(extent.stops[stored.slots] - extent.starts[stored.slots], leaves)
+    chunks["partial"], chunks["ranges"] = False, 1
+    for name in ("codec", "values", "uncompressed"):
+        chunks[name] = found[name]
+    ranges = byte_ranges(files, found["start"], found["size"])
+    return Plan(stored, chunks, ranges, [extent.rows_in(stored.slots)] * len(stored.nodes), np.empty((3, 0), np.int64))
+
+
+def needed_pages(extent: Extent, stored: Stored, page_map: PageMap, wanted: Survivors) -> Plan:
+    """Only the pages that hold a wanted row, as far as pages are known. Every slot must hold one."""
+    plan, ids = whole_chunks(extent, stored), stored.chunks.reshape(-1)
+    if (page_map.counts(ids) <= 1).all():
+        return plan
+    owners, pages = page_map.pages(ids)
+    slots = stored.slots[owners // len(stored.leaves)]
+    starts = extent.starts[slots] + pages["first_row"]
+    stops = starts + pages["rows"]
+    keep = wanted.within(starts, stops) > 0
+    if keep.all():
+        return plan
+
+    leaf_of = plan.chunks["leaf"][owners]
+    by_leaf, leaf_bounds = np.argsort(leaf_of, kind="stable"), bounds_of(np.bincount(leaf_of))
+    covers, first = [], 0
+    for node in stored.nodes.values():
+        leaves = len(list(node.leaves()))
+        own = by_leaf[leaf_bounds[first] : leaf_bounds[first + leaves]]
+        if leaves > 1:
+            keep[own] = _aligned(starts[own], keep[own], leaves)
+        own = own[keep[own]]
+        covers.append(Rows.of(starts[own], stops[own]))
+        first += leaves
+
+    chunks, every = plan.chunks, np.arange(len(ids))
+    first_pages = np.searchsorted(owners, every)
+    chunks["rows"] = np.add.reduceat(pages["rows"] * keep, first_pages)
+    chunks["partial"] = ~np.logical_and.reduceat(keep, first_pages)
+    # A chunk that is read in part starts with whatever precedes its first data page, which is its dictionary.
+    heads = plan.ranges
+    head_sizes = np.where(chunks["partial"], pages["start"][first_pages] - heads["offset"], heads["size"])
+    taken = keep & chunks["partial"][owners]
+    range_owners, offsets, sizes = _merged(
+        np.concatenate([every, owners[taken]]),
+        np.concatenate([heads["offset"], pages["start"][taken]]),
+        np.concatenate([head_sizes, pages["size"][taken]]),
+    )
+    chunks["ranges"] = np.bincount(range_owners, minlength=len(ids))
+    ranges = byte_ranges(chunks["file"][range_owners], offsets, sizes)
+    return Plan(stored, chunks, ranges, covers, np.stack([slots, starts, stops])[:, ~keep])
+
+
+def _aligned(starts: np.ndarray, keep: np.ndarray, leaves: int) -> np.ndarray:
+    """More pages, so that the leaves of a node cover the same rows: runs are cut only where all have a boundary."""
+    boundaries, counts = np.unique(starts, return_counts=True)
+    runs = np.searchsorted(boundaries[counts == leaves], starts, "right")
+    return np.bincount(runs, keep)[runs] > 0
+
+
+def _merged(owners: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Ranges in the order of their owners, without empty ones, and with an owner's adjacent ones joined."""
+    order = np.argsort(owners, kind="stable")
+    order = order[sizes[order] > 0]
+    owners, offsets, sizes = owners[order], offsets[order], sizes[order]
+    firsts = np.flatnonzero(np.append(True, (np.diff(owners) > 0) | (np.diff(offsets) != sizes[:-1])))
+    return owners[firsts], offsets[firsts], np.add.reduceat(sizes, firsts)

@@ -1,0 +1,174 @@
+"""The stages that rule rows out before any data page is read. Each narrows what the tests of a condition may pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dgpuread.ops import types
+from dgpuread.ops.dictionary import decode_dictionary
+from dgpuread.ops.dispatch import Device
+from dgpuread.ops.evaluate import evaluate
+from dgpuread.ops.expressions import columns_of
+from dgpuread.ops.literals import exact_values
+from dgpuread.ops.mask import true_rows
+from dgpuread.ops.table import Table
+from dgpuread.parquet import bloom, statistics
+from dgpuread.parquet.page_index import page_bounds
+from dgpuread.parquet.tree import Node
+from dgpuread.scan.catalog import Key, conformed
+from dgpuread.scan.conditions import Condition, Test
+from dgpuread.scan.extent import Extent, Stored
+from dgpuread.scan.pages import PageMap
+from dgpuread.scan.plan import whole_chunks
+from dgpuread.scan.requests import Reply, Request, Stage, Steps, host_bytes
+from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.survivors import Survivors
+from dgpuread.table.column import AnyColumn
+
+MAX_BLOOM_VALUES = 10_000  # with more, false positives alone pass nearly every row group
+DICTIONARY_SHARE = 4  # a dictionary is read ahead only if it may save this many times its own bytes
+
+DictionaryReader = Callable[[Stored, np.ndarray, Reply], tuple[AnyColumn, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Probe:
+    """The chunks of one column and schema about which some tests are still in doubt, and ranges that may settle it."""
+
+    tests: list[Test]
+    stored: Stored
+    ranges: np.ndarray
+
+    @property
+    def chunks(self) -> np.ndarray:
+        return self.stored.chunks[:, 0]
+
+    @property
+    def node(self) -> Node:
+        return self.stored.leaves[0]
+
+    def where(self, chosen: np.ndarray) -> _Probe:
+        stored = replace(self.stored, slots=self.stored.slots[chosen], chunks=self.stored.chunks[chosen])
+        return _Probe(self.tests, stored, self.ranges[chosen])
+
+
+class Pruner:
+    """`rows` is what may still pass the condition."""
+
+    def __init__(self, extent: Extent, condition: Condition) -> None:
+        self._extent, self._footers, self._condition = extent, extent.footers, condition
+        self.rows = extent.rows
+
+    def _narrow(self) -> None:
+        self.rows &= self._condition.possible
+
+    def _type(self, key: str) -> pa.DataType:
+        return types.value_type(self._extent.catalog.type(key))
+
+    def _tests_by_column(self, wanted: Callable[[Test], bool]) -> dict[str, list[Test]]:
+        columns: dict[str, list[Test]] = {}
+        for test in self._condition.tests():
+            if test.op and wanted(test):
+                columns.setdefault(test.key, []).append(test)
+        return columns
+
+    def by_partitions(self) -> None:
+        """A test on columns that have one value in each file is decided for good."""
+        extent, constants = self._extent, self._extent.catalog.constants
+        for test in self._condition.tests():
+            if (names := columns_of(test.expression)) <= constants.keys():
+                columns = {name: constants[name] for name in names} or {"": pa.chunked_array([pa.nulls(1)])}
+                passing = true_rows(evaluate(Table.from_columns(columns), [test.expression])[0]).to_numpy()
+                slots = np.flatnonzero(np.isin(extent.files * bool(names), passing))
+                test.possible = test.certain = extent.rows_in(slots)
+        self._narrow()
+
+    def by_statistics(self) -> None:
+        extent = self._extent
+        slots = extent.slots_of(self.rows)
+        for key, tests in self._tests_by_column(lambda test: True).items():
+            for stored in extent.stored([key], slots):
+                if stored.leaves:
+                    bounds = statistics.chunk_bounds(self._footers, stored.chunks[:, 0], stored.leaves[0])
+                else:
+                    unknown, every = pa.nulls(len(stored.slots)), np.ones(len(stored.slots), bool)
+                    bounds = statistics.Bounds(unknown, unknown, every, every)
+                for test in tests:
+                    test.apply_bounds(bounds, self._type(key), extent.starts[stored.slots], extent.stops[stored.slots])
+        self._narrow()
+
+    def _probes(self, name: str, wanted: Callable[[Test], bool]) -> list[_Probe]:
+        probes, undecided = [], self.rows - self._condition.certain
+        for key, tests in self._tests_by_column(wanted).items():
+            doubts = ((test.possible - test.certain) for test in tests)
+            if name != "column_index":
+                doubts = (doubt - test.witnessed for doubt, test in zip(doubts, tests, strict=True))
+            doubt = Rows.union(doubts) & undecided
+            for stored in self._extent.stored([key], self._extent.slots_of(doubt)):
+                if stored.leaves:
+                    probe = _Probe(tests, stored, self._extent.extra_ranges(stored.chunks[:, 0], name))
+                    probes.append(probe.where(probe.ranges["size"] > 0))
+        return [probe for probe in probes if len(probe.ranges)]
+
+    def _rule_out(self, test: Test, slots: np.ndarray) -> None:
+        test.rule_out(self._extent.starts[slots], self._extent.stops[slots])
+
+    def by_bloom_filters(self) -> Steps[None]:
+        def is_served(test: Test) -> bool:
+            return test.seeks_values and test.op == "isin" and not test.on_nan and len(test.values) <= MAX_BLOOM_VALUES
+
+        for probe, data in (yield from _fetched(Stage.BLOOM_FILTERS, self._probes("bloom", is_served))):
+            for test in probe.tests:
+                values, _ = exact_values(
+                    getattr(test.values, "storage", test.values), statistics.bound_type(probe.node)
+                )
+                found = bloom.may_contain(self._footers, probe.chunks, probe.node, data, probe.ranges["size"], values)
+                self._rule_out(test, probe.stored.slots[~found])
+        self._narrow()
+
+    def by_dictionaries(self, keys: list[Key], read: DictionaryReader, device: Device) -> Steps[None]:
+        """Run the tests on the entries of chunks that are all codes. `keys` are the columns that the scan reads."""
+        if not (probes := self._probes("dictionary", lambda test: test.seeks_values)):
+            return
+        worth = self._extent.stored_bytes(keys, self._extent.slots_of(self.rows)) // DICTIONARY_SHARE
+        probes = [probe.where(probe.ranges["size"] <= worth[probe.stored.slots]) for probe in probes]
+        if not (probes := [probe for probe in probes if len(probe.ranges)]):
+            return
+        reply = yield Request(Stage.DICTIONARIES, np.concatenate([probe.ranges for probe in probes]))
+        for probe, own in zip(probes, reply.split([p.ranges for p in probes]) if reply else [], strict=False):
+            key = probe.tests[0].key
+            entries, counts = read(probe.stored, whole_chunks(self._extent, probe.stored).chunks, own)
+            table = Table.from_columns({key: conformed(decode_dictionary(entries), self._type(key), key)})
+            bounds = bounds_of(counts)
+            for test in probe.tests:
+                (mask,) = evaluate(table, [test.expression])
+                hits = Survivors(device, Rows.of([0], [table.num_rows]), true_rows(mask))
+                self._rule_out(test, probe.stored.slots[hits.within(bounds[:-1], bounds[1:]) == 0])
+        self._narrow()
+
+    def by_page_index(self, page_map: PageMap) -> Steps[None]:
+        if not (probes := self._probes("column_index", lambda test: test.op not in ("endswith", "contains"))):
+            return
+        yield from page_map.read_indexes(np.concatenate([probe.chunks for probe in probes]))
+        probes = [probe.where(page_map.counts(probe.chunks) > 1) for probe in probes]
+        for probe, data in (yield from _fetched(Stage.COLUMN_INDEXES, probes)):
+            owners, pages = page_map.pages(probe.chunks)
+            counts = page_map.counts(probe.chunks)
+            bounds = page_bounds(self._footers, probe.chunks, probe.node, data, probe.ranges["size"], counts)
+            starts = self._extent.starts[probe.stored.slots[owners]] + pages["first_row"]
+            for test in probe.tests:
+                test.apply_bounds(bounds, self._type(test.key), starts, starts + pages["rows"])
+        self._narrow()
+
+
+def _fetched(stage: Stage, probes: list[_Probe]) -> Steps[list[tuple[_Probe, np.ndarray]]]:
+    """Each probe with the bytes of its ranges, from one request."""
+    if not probes or (data := (yield from host_bytes(stage, np.concatenate([p.ranges for p in probes])))) is None:
+        return []
+    return list(
+        zip(probes, np.split(data, np.cumsum([p.ranges["size"].sum() for p in probes[:-1]], dtype=int)), strict=True)
+    )

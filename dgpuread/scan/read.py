@@ -1,0 +1,89 @@
+"""Reading in this process, with no scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dgpuread import cuda
+from dgpuread.ops.dispatch import resolve_device
+from dgpuread.ops.expressions import from_filters
+from dgpuread.ops.table import Table
+from dgpuread.scan.batches import read_all, read_in_parts, row_runs
+from dgpuread.scan.dataset import open_dataset
+from dgpuread.scan.requests import run
+from dgpuread.scan.scan import Scan
+
+# The caller still holds one batch while the next is read, so a read may use half of the limit. Besides its result
+# it needs the file's bytes, the decoder's scratch, and a copy where rows are dropped.
+READS_IN_LIMIT = 2
+BATCHES_IN_LIMIT = 8
+
+
+def _scan(source: Any, columns: Sequence[str] | None, filters: Any, device: str, options: Mapping[str, Any]) -> Scan:
+    target, predicate = resolve_device(device), from_filters(filters)
+    with cuda.traced("open"):
+        return Scan(open_dataset(source, **options), columns, predicate, target)
+
+
+def read_table(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    filters: Any = None,
+    device: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Table:
+    """Read Parquet into one Table, fetching only the bytes that `columns` and `filters` need.
+
+    `source` is a path, folder, glob, fsspec URL, file object or host buffer, or a list of them. `filters` is an
+    expression or pyarrow's list of tuples, and is exact for each row. The `options` are filesystem, partitioning,
+    include_path_column, row_groups, skip_rows, nrows, read_dictionary, int96_unit, verify_checksums, nvcomp, steps
+    and on_error.
+    """
+    scan = _scan(source, columns, filters, device, {"storage_options": storage_options, **options})
+    with cuda.traced("prune"):
+        run(scan.prune(), scan.dataset.sources)
+    return read_all(scan)
+
+
+def iter_batches(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    filters: Any = None,
+    memory_limit: int | str = "2GiB",
+    device: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Iterator[Table]:
+    """The rows of `read_table` in order, as one or more Tables.
+
+    The batch that is being read and the one before it never take more than `memory_limit` of device memory together.
+    """
+    from dask.utils import parse_bytes
+
+    if (limit := parse_bytes(memory_limit)) <= 0:
+        raise ValueError(f"memory_limit must be positive, not {memory_limit!r}")
+    return _batches(_scan(source, columns, filters, device, {"storage_options": storage_options, **options}), limit)
+
+
+@contextlib.contextmanager
+def _allowing(nbytes: int) -> Iterator[None]:
+    limit = cuda.budget.limit
+    cuda.budget.limit = min(limit or math.inf, cuda.budget.in_use + max(1, nbytes))
+    try:
+        yield
+    finally:
+        cuda.budget.limit = limit
+
+
+def _batches(scan: Scan, limit: int) -> Iterator[Table]:
+    limited = functools.partial(_allowing, limit // READS_IN_LIMIT)
+    with limited():
+        run(scan.prune(), scan.dataset.sources)
+    advice = f"Raise memory_limit, which is {limit:,}, or write the file with smaller pages"
+    for rows in row_runs(scan, max(1, limit // BATCHES_IN_LIMIT)) if scan.rows else [scan.rows]:
+        yield from read_in_parts(scan, rows, advice, limited)

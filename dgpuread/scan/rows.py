@@ -1,0 +1,87 @@
+"""Sets of a dataset's rows, as intervals. Rows are numbered through its row groups laid end to end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dgpuread.parquet.thrift import positions
+
+
+def bounds_of(counts: ArrayLike) -> np.ndarray:
+    """Where each of so many items starts when they lie end to end, and where the last one stops."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def expand(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The runs `firsts[i], firsts[i] + 1, ...` of `counts[i]` numbers, end to end: each one's `i`, and the numbers."""
+    return np.repeat(np.arange(len(counts)), counts), positions(firsts, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Half-open intervals that ascend, hold rows and do not touch."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, starts: ArrayLike, stops: ArrayLike) -> Rows:
+        """The union of any intervals."""
+        starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
+        filled = starts < stops
+        starts, stops = np.sort(starts[filled], kind="stable"), np.sort(stops[filled], kind="stable")
+        gaps = np.flatnonzero(starts[1:] > stops[:-1])
+        return cls(np.concatenate([starts[:1], starts[gaps + 1]]), np.concatenate([stops[gaps], stops[-1:]]))
+
+    @classmethod
+    def union(cls, sets: Iterable[Rows]) -> Rows:
+        starts, stops = zip(*((rows.starts, rows.stops) for rows in sets), strict=True)
+        return cls.of(np.concatenate(starts), np.concatenate(stops))
+
+    @functools.cached_property
+    def _ranks(self) -> np.ndarray:
+        return bounds_of(self.stops - self.starts)
+
+    @property
+    def count(self) -> int:
+        return int(self._ranks[-1])
+
+    def __bool__(self) -> bool:
+        return bool(len(self.starts))
+
+    def __and__(self, other: Rows) -> Rows:
+        return Rows(*self.overlaps(other.starts, other.stops)[1:])
+
+    def __or__(self, other: Rows) -> Rows:
+        return Rows.union([self, other])
+
+    def __sub__(self, other: Rows) -> Rows:
+        return self & Rows.of(np.append(0, other.stops), np.append(other.starts, np.iinfo(np.int64).max))
+
+    def overlaps(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The parts of these intervals that lie in this set: which interval each is from, its start and its stop."""
+        firsts = np.searchsorted(self.stops, starts, "right")
+        given, own = expand(firsts, (np.searchsorted(self.starts, stops) - firsts) * (starts < stops))
+        return given, np.maximum(starts[given], self.starts[own]), np.minimum(stops[given], self.stops[own])
+
+    def below(self, limits: np.ndarray) -> np.ndarray:
+        """How many rows of this set lie before each limit. For one of its own rows, that is the row's rank."""
+        begun = np.searchsorted(self.starts, limits)
+        return self._ranks[begun] - np.maximum(np.append(0, self.stops)[begun] - limits, 0)
+
+    def within(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """How many rows of this set lie in each interval."""
+        return self.below(stops) - self.below(starts)
+
+    def slice(self, first: int, stop: int) -> Rows:
+        """The rows whose ranks are from `first` to before `stop`."""
+        ranks = np.clip(self._ranks, min(first, self.count), min(stop, self.count))
+        return Rows.of(self.starts + ranks[:-1] - self._ranks[:-1], self.starts + ranks[1:] - self._ranks[:-1])
+
+
+NO_ROWS = Rows.of([], [])
