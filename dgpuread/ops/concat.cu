@@ -42,10 +42,11 @@ KERNEL(THREADS) copy_parts(const Part* parts, const i64* first_blocks, int count
     const u8* source = part.source + start;
     u8* target = part.target + start;
     const u64 alignment = u64(source) | u64(target) | size;
+    auto unaligned = [&](int at, int bytes) { return load_bytes(part.source, part.size, start + at, bytes); };
     if (part.content == BITS) for (int at = threadIdx.x; at < size / 4; at += THREADS) copy_bits(part, start / 4 + at);
     else if (part.content == OFFSETS) copy_as<i64>(source, target, size, [&](i64 old) { return old + part.shift; });
     else if (part.content == CODES) copy_as<u32>(source, target, size, [&](u32 old) { return old + u32(part.shift); });
     else if (alignment % 16 == 0) copy_as<uint4>(source, target, size, [](uint4 old) { return old; });
     else if (alignment % 8 == 0) copy_as<u64>(source, target, size, [](u64 old) { return old; });
-    else block_fill_bytes(target, size, [&](int at, int n) { return load_bytes(part.source, part.size, start + at, n); });
+    else block_fill_bytes(target, size, unaligned);
 }

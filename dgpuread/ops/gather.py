@@ -12,18 +12,18 @@ import pyarrow.compute as pc
 
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
-from dgpuread.ops.hashing import address
+from dgpuread.ops.hashing import address, value_type
 from dgpuread.ops.table import Table
 from dgpuread.table.arrow import to_device
-from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, bitmap_bytes, item_width, layout_of, storage_type
+from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, bitmap_bytes, item_width, layout_of
 
 KERNELS = cuda.Module("ops/gather.cu")
 WIDEST_LOAD = 16
 
 
 def _roomy(kind: pa.DataType) -> pa.DataType:
-    """`kind` with 64-bit offsets in place of views and 32-bit ones."""
-    kind = storage_type(kind)
+    """`kind` with 64-bit offsets in place of views and 32-bit ones, and values in place of dictionaries."""
+    kind = value_type(kind)
     if layout_of(kind) is Layout.BYTES:
         return pa.large_binary()
     fields = [kind.field(i).with_type(_roomy(kind.field(i).type)) for i in range(kind.num_fields)]
@@ -36,7 +36,10 @@ def _roomy(kind: pa.DataType) -> pa.DataType:
 
 def _take_in_chunks(roomy: pa.ChunkedArray, indices: pa.ChunkedArray, kind: pa.DataType) -> list[pa.Array]:
     try:
-        return roomy.take(indices).cast(kind).chunks
+        rows = roomy.take(indices)
+        return (
+            (rows.cast(kind.value_type).dictionary_encode() if pa.types.is_dictionary(kind) else rows).cast(kind).chunks
+        )
     except pa.ArrowInvalid:
         if len(indices) < 2:
             raise
@@ -47,7 +50,8 @@ def _take_in_chunks(roomy: pa.ChunkedArray, indices: pa.ChunkedArray, kind: pa.D
 def _take_on_cpu(column: pa.ChunkedArray, indices: pa.ChunkedArray) -> pa.ChunkedArray:
     try:
         return column.take(indices)
-    except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):  # past 2 GiB, or string views
+    except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
+        # String views, or a result past what 32-bit offsets or a dictionary's index type can hold.
         roomy = column.cast(_roomy(column.type)).combine_chunks()
         return pa.chunked_array(_take_in_chunks(pa.chunked_array([roomy]), indices, column.type), column.type)
 

@@ -8,7 +8,8 @@ constexpr int DOUBLE_BITS = 53;  // the integers that a double holds have at mos
 // DIVIDE: to a coarser unit of time, or by 1 to int64. TO_SIGNED: from uint64. TO_DOUBLE: from int64 or uint64.
 enum Conversion { DIVIDE, TO_SIGNED, TO_DOUBLE };
 
-KERNEL(THREADS) convert_key(ColumnView key, i64 length, int conversion, i64 divisor, int is_signed, i64* words, u8* odd) {
+KERNEL(THREADS) convert_key(ColumnView key, i64 length, int conversion, i64 divisor, int is_signed,
+                            i64* words, u8* odd) {
     const i64 row = global_thread();
     if (row >= length) return;
     const i64 value = is_valid(key.validity, row) ? word_at(key, row) : 0;

@@ -6,15 +6,17 @@
 
 constexpr int THREADS = 256;
 constexpr int TILE = THREADS * 32;
+constexpr u64 LOW_BITS = 0x0101010101010101ull;
 constexpr u64 PACK_BYTES = 0x0102040810204080ull;  // a product with it has the low bits of eight bytes in its top byte
 
 KERNEL(THREADS) count_true(const u8* mask, const u32* validity, i64 length, u32* words, i64* totals) {
     const i64 first = 32 * global_thread();
     u32 word = 0;
 #pragma unroll
-    for (int at = 0; at < 32; at += 8)
-        if (first + at < length)
-            word |= u32(load_bytes(mask, length, first + at, lesser<i64>(8, length - first - at)) * PACK_BYTES >> 56) << at;
+    for (int at = 0; at < 32; at += 8) {
+        const int count = lesser<i64>(8, length - first - at);
+        if (count > 0) word |= u32((load_bytes(mask, length, first + at, count) & LOW_BITS) * PACK_BYTES >> 56) << at;
+    }
     if (validity && first < length) word &= validity[global_thread()];
     words[global_thread()] = word;
     int total;

@@ -172,7 +172,10 @@ template <Scheme scheme> DEVICE void find_tile(const Map& map, const ColumnView*
     Slot slots[ITEMS];
     load_keys<scheme>(map, keys, first, length, words);
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) places[item] = home_slot<scheme>(map, words[item]), slots[item] = {0, NO_ROW};
+    for (int item = 0; item < ITEMS; ++item) {
+        places[item] = home_slot<scheme>(map, words[item]);
+        slots[item] = {0, NO_ROW};
+    }
     for (bool walking = true; walking;) {
         walking = false;
 #pragma unroll

@@ -58,7 +58,7 @@ def _ranges(views: cuda.Buffer, columns: int, length: int) -> list[Range]:
     return [Range(*fields) for fields in cuda.download(ranges, kind).tolist()]
 
 
-def _packing(ranges: Sequence[Range], nulls_equal: bool) -> tuple[list[tuple[int, ...]], int]:
+def _packing(ranges: Sequence[Range], nulls_equal: bool) -> tuple[list[tuple], int]:
     """Each column's `Digit`, and how many packed keys there can be."""
     digits, count = [], 1
     for low, high, nulls in ranges:
@@ -79,10 +79,11 @@ class DeviceMultimap:
     def __init__(self, keys: Sequence[DeviceColumn], nulls_equal: bool) -> None:
         self._keys, self._length = keys, len(keys[0])
         self._views = cuda.upload(column_views(keys))
-        self.scheme, digits, possible_keys = "hashed", [], 0
+        digits: list[tuple] = []
+        possible_keys = 2**64
         if all(reading_of(key.type) != "BYTES" for key in keys):
             digits, possible_keys = _packing(_ranges(self._views, len(keys), self._length), nulls_equal)
-            self.scheme = _scheme(possible_keys, self._length)
+        self.scheme = _scheme(possible_keys, self._length)
         self._digits = cuda.upload(np.array([] if self.scheme == "hashed" else digits, KERNELS.struct("Digit")))
         capacity = possible_keys if self.scheme == "direct" else SLOTS_PER_ROW * self._length + 1
         self._slots = cuda.fill(cuda.empty(SLOT_BYTES[self.scheme] * capacity), 0xFF)

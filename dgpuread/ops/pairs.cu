@@ -40,7 +40,8 @@ DEVICE void write_pair(const Window& window, i64 pair, i64 probe_row, i32 built_
 KERNEL(THREADS) count_pairs(Matches matches, i64* totals) {
     i64 sum = 0;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) sum += matches_of(matches, i64(blockIdx.x) * TILE + place_in_tile(item)).length;
+    for (int item = 0; item < ITEMS; ++item)
+        sum += matches_of(matches, i64(blockIdx.x) * TILE + place_in_tile(item)).length;
     store_block_sum(sum, totals + blockIdx.x);
 }
 

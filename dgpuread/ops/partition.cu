@@ -4,14 +4,15 @@
 // its rows in order, 32 at a time. After the prefix sum a counter is the start of the warp's own stretch of the output.
 #include "ops/spans.cuh"
 
-// The high bits of a second mix, so that a bucket's rows still spread over a hash table, or over another seed's buckets.
+// A second mix, so that a bucket's rows still spread over a hash table, or over another seed's buckets.
 KERNEL(THREADS) choose_buckets(const u64* hashes, i64 length, u64 salt, u32 count, u32* buckets) {
     const i64 row = global_thread();
     if (row < length) buckets[row] = __umulhi(mix(hashes[row] + salt) >> 32, count);
 }
 
 // Counts the rows, and with `order` also writes each one's index at the count before it.
-KERNEL(THREADS) place_rows(const u32* buckets, i64 length, i64 run_rows, i64 runs, u64* counters, int width, u8* order) {
+KERNEL(THREADS) place_rows(const u32* buckets, i64 length, i64 run_rows, i64 runs, u64* counters,
+                           int width, u8* order) {
     const i64 run = global_thread() / WARP, stop = lesser((run + 1) * run_rows, length);
     for (i64 first = run * run_rows; first < stop; first += WARP) {
         const i64 row = first + lane_id();

@@ -11,7 +11,7 @@ import hashlib
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -21,7 +21,7 @@ from dgpuread.ops.dispatch import Device, resolve_device
 from dgpuread.table.arrow import HostColumn, as_arrow, download_column
 from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, layout_of
 
-Packed = HostColumn | pa.ChunkedArray
+Packed: TypeAlias = HostColumn | pa.ChunkedArray
 
 
 def pack(column: AnyColumn) -> Packed:

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from dgpuread.ops import gather as gathering
 from dgpuread.ops import mask as masking
 from dgpuread.ops.concat import concat
 from dgpuread.ops.dictionary import decode_dictionary, deduplicate
@@ -67,17 +66,12 @@ def test_views_are_gathered(device, kind):
     assert_same(taken, pa.concat_tables([source[8:], source[:1], source[8:]]))
 
 
-def test_the_cpu_cuts_a_result_that_overflows_its_type():
-    class Limited:
-        """A column whose results hold at most two rows."""
-
-        def take(self, indices):
-            if len(indices) > 2:
-                raise pa.ArrowInvalid("too large")
-            return pa.chunked_array([list("abc")]).take(indices)
-
-    chunks = gathering._take_in_chunks(Limited(), pa.array([2, 1, 0, 0, 1]), pa.string())
-    assert pa.chunked_array(chunks).to_pylist() == list("cbaab")
+def test_a_result_that_overflows_its_type_comes_in_chunks(device="cpu"):
+    kind = pa.dictionary(pa.int8(), pa.string())
+    parts = [pa.table({"a": pa.array(map(str, range(i, i + 100)), kind)}) for i in (0, 100)]
+    taken = take(concat([dgr.Table.from_arrow(part, device) for part in parts]), column(range(199, -1, -1), device))
+    assert taken.to_arrow()["a"].type == kind
+    assert taken.to_arrow()["a"].to_pylist() == list(map(str, range(199, -1, -1)))
 
 
 @pytest.mark.parametrize(("start", "stop"), [(0, 70), (0, 0), (33, 67), (60, 500), (-5, None), (90, 95), (9, 2)])
