@@ -3,6 +3,7 @@
 All work goes on the calling thread's default stream, inside `finishing()`.
 """
 
+from dgpuread.cuda import nvcomp
 from dgpuread.cuda.driver import device_info, finishing, synchronize, unavailable_reason
 from dgpuread.cuda.kernels import Module, blocks_for
 from dgpuread.cuda.memory import Buffer, budget, copy, empty, fill, zeros
@@ -22,6 +23,7 @@ __all__ = [
     "empty",
     "fill",
     "finishing",
+    "nvcomp",
     "pinned_empty",
     "prefix_sum",
     "synchronize",

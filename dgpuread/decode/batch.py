@@ -107,7 +107,7 @@ def _decode_entries(
     """
     outputs, faults = strips.outputs, strips.faults
     pages = faults.wait(table)[0].view(page_type)
-    coded = np.flatnonzero(outputs.converts("CODES"))
+    coded = np.flatnonzero(outputs.converts("CODES")).tolist()
     chosen = np.flatnonzero(np.isin(pages["leaf"], coded) & (pages["dictionary"] < 0))
     entries = pages[chosen]
     entries["count"] = strips.value_counts(pages)[chosen]

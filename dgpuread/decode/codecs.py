@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from dgpuread import cuda
-from dgpuread.cuda import nvcomp
 from dgpuread.decode import lz77
 from dgpuread.decode.faults import Faults
 from dgpuread.decode.options import DecodeOptions
@@ -29,17 +28,17 @@ def decompress_pages(headers: np.ndarray, faults: Faults, options: DecodeOptions
     bodies, addresses = carve(np.where(compressed, headers["body_size"] + TABLES.constant("PADDING"), 0))
     headers["body"][compressed] = addresses[compressed]
     on_host = 0
-    for codec in map(Codec, np.flatnonzero(np.bincount(codecs)[1:]) + 1):
+    for codec in map(Codec, (np.flatnonzero(np.bincount(codecs)[1:]) + 1).tolist()):
         pages = headers.compress(codecs == codec)
         if codec == Codec.LZ4:
             pages = lz77.split_hadoop_frames(pages)
         if codec in (Codec.SNAPPY, Codec.LZ4, Codec.LZ4_RAW):
             damaged = lz77.decompress("snappy" if codec == Codec.SNAPPY else "lz4", pages)
         else:
-            if options.nvcomp and codec in NVCOMP_CODECS and nvcomp.available():
+            if options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available():
                 # What nvCOMP refuses may yet be sound, such as a page of several gzip members.
                 spans = (pages[field] for field in ("packed", "packed_size", "body", "body_size"))
-                pages = pages[nvcomp.decompress(NVCOMP_CODECS[codec], *spans)]
+                pages = pages[cuda.nvcomp.decompress(NVCOMP_CODECS[codec], *spans)]
             damaged = _decompress_on_host(codec, pages)
             on_host += int(pages["body_size"].sum())
         faults.refuse(pages["chunk"][damaged], "BAD_COMPRESSION")

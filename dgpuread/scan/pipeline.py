@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -96,6 +96,12 @@ def read_dictionaries(
     return [(leaf.column.children[0], sizes[chunks["leaf"] == number]) for number, leaf in enumerate(leaves)]
 
 
+def _in_background(function: Callable[..., batch.Decoded], *arguments: object) -> Future[batch.Decoded]:
+    """In the caller's context, which holds its memory allowance."""
+    context = copy_context()
+    return _decoders.submit(lambda: context.run(function, *arguments))
+
+
 def _gather_one(column: DeviceColumn, indices: DeviceColumn) -> DeviceColumn:
     return gather([column], indices)[0]
 
@@ -168,9 +174,7 @@ class _Read:
                     futures[number - in_flight].result()
                     fetches.append(self.fetch(*bounds))
                 turns = batch.Turns(turns)
-                futures.append(
-                    _decoders.submit(copy_context().run, self.decode, fetches.popleft(), *bounds, outputs, turns)
-                )
+                futures.append(_in_background(self.decode, fetches.popleft(), *bounds, outputs, turns))
             decoded = [future.result() for future in futures]
         finally:
             for unused in fetches:
