@@ -16,7 +16,8 @@ from dgpuread.ops.dictionary import decode_dictionary, deduplicate
 from dgpuread.ops.dispatch import device_of, or_on_cpu
 from dgpuread.ops.evaluate import evaluate
 from dgpuread.ops.expressions import col
-from dgpuread.ops.gather import null_column
+from dgpuread.ops.gather import gather, null_column
+from dgpuread.ops.mask import true_rows
 from dgpuread.ops.table import Table
 from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, child_types, layout_of, storage_type
 
@@ -108,12 +109,11 @@ def _to_dictionary_on_cpu(column: pa.ChunkedArray, kind: pa.DataType, name: str)
 @or_on_cpu(_to_dictionary_on_cpu)
 def _to_dictionary(column: DeviceColumn, kind: pa.DataType, name: str) -> AnyColumn:
     if not pa.types.is_dictionary(column.type):
-        values, rows = cast(column, kind.value_type, name), len(column)
-        wide = pa.dictionary(pa.int32(), kind.value_type)
-        _check_codes(rows, wide, name)
-        codes = cuda.empty(4 * rows)
-        KERNELS.launch("number_rows", cuda.blocks_for(rows, THREADS), THREADS, codes, rows)
-        column = deduplicate(DeviceColumn(wide, rows, column.validity, codes, children=(values,)))
+        (present,) = evaluate(Table.from_columns({name: column}), [col(name).notna()])
+        values = cast(gather([column], true_rows(present))[0], kind.value_type, name)
+        places = cuda.prefix_sum(present.data, len(column), 1)
+        codes = cast(DeviceColumn(pa.int64(), len(column), column.validity, places), pa.int32(), name)
+        column = deduplicate(replace(codes, type=pa.dictionary(pa.int32(), kind.value_type), children=(values,)))
     _check_codes(len(column.children[0]), kind, name)
     return replace(column, type=kind, children=(cast(column.children[0], kind.value_type, name),))
 

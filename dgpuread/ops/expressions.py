@@ -41,7 +41,7 @@ class Literal:
     @functools.cached_property
     def _key(self) -> bytes:
         """Tells 1 from 1.0 and True, and makes NaN equal itself."""
-        return hashlib.sha256(pickle.dumps(self.value)).digest()
+        return hashlib.sha256(pickle.dumps(self)).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Literal) and self._key == other._key
@@ -50,6 +50,8 @@ class Literal:
         return hash(self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.value, pa.Scalar):  # which pickles as a Python value, and so loses nanoseconds
+            return _first_of, (pa.repeat(self.value, 1),)
         return Literal, (self.value,)
 
     def __str__(self) -> str:
@@ -95,6 +97,10 @@ class Call:
 
 
 Expression = ColumnRef | Literal | Call
+
+
+def _first_of(array: pa.Array) -> Literal:
+    return Literal(array[0])
 
 
 def _shortened(text: str, limit: int) -> str:

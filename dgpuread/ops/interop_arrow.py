@@ -202,8 +202,7 @@ def _from_cudf(frame: Any) -> Table:
 
 
 def _child_names(kind: pa.DataType) -> dict[str, Any]:
-    fields = {kind.field(i).name: _child_names(kind.field(i).type) for i in range(kind.num_fields)}
-    return {"": {}, **fields} if layout_of(kind) is Layout.LIST else fields  # a list's first child is its offsets
+    return {kind.field(i).name: _child_names(kind.field(i).type) for i in range(kind.num_fields)}
 
 
 def to_cudf(table: Table) -> Any:

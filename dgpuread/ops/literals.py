@@ -22,6 +22,8 @@ from dgpuread.ops.types import BOOL, BYTES, INSTANTS, NUMBERS, TEMPORAL, TEXT, f
 from dgpuread.table.column import storage_type
 
 Raw = bool | int | float | bytes  # a value as its machine type holds it
+# Arrow converts a list of one of these without loss. It would put datetimes of several zones into one.
+_ALIKE_IN_ARROW = {int, float, str, bytes, Decimal, datetime.date, np.int32, np.int64, np.float64, np.str_}
 
 
 def is_null(value: Any) -> bool:
@@ -110,10 +112,10 @@ def _position(value: Any, kind: pa.DataType) -> Fraction | float | bytes:
         if (seconds := _seconds(value, kind)) is not None:
             return seconds * ticks(kind)
     elif group in TEXT:
-        if isinstance(value, str) and isinstance(kind, pa.UuidType):
+        if family((scalar := natural(value)).type) == "string" and isinstance(kind, pa.UuidType):
             with contextlib.suppress(ValueError):
-                return uuid.UUID(value).bytes
-        if family((scalar := natural(value)).type) in TEXT:
+                return uuid.UUID(scalar.as_py()).bytes
+        if family(scalar.type) in TEXT:
             return bytes(raw_value(scalar))  # type: ignore[arg-type]
     elif group in NUMBERS:
         number = value if type(value) in (int, float, Decimal) else natural(value).as_py()
@@ -183,20 +185,32 @@ def exact_raw(value: Any, kind: pa.DataType) -> Raw | None:
     return floor if (floor := _floor(position, kind)) == position else None
 
 
+def _exact_array(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """`exact_values` at Arrow's speed, for the usual pairs of types. It may raise when a value does not fit."""
+    source, target = family(values.type), family(kind)
+    if source == "integer" and target in ("integer", "decimal"):
+        own, (low, high), unit = types.bounds(values.type), types.bounds(kind), ticks(kind)
+        low, high = (pa.scalar(end, values.type) for end in (max(own[0], -(-low // unit)), min(own[1], high // unit)))
+        fitting = values.filter(pc.and_(pc.greater_equal(values, low), pc.less_equal(values, high)))
+        return fitting.cast(types.INT128).cast(kind)
+    if source in ("integer", "float") and target == "float":
+        values = values.cast(types.FLOAT64)
+        near = values.cast(kind)
+        return near.filter(pc.or_(pc.equal(near.cast(types.FLOAT64), values), pc.is_nan(values)))
+    return values.cast(kind) if source == target and bool(zone_of(values.type)) == bool(zone_of(kind)) else None
+
+
 def exact_values(values: Sequence[Any] | pa.Array, kind: pa.DataType) -> tuple[pa.Array, bool]:
     """Those of `values` that a column of `kind` can hold, in its value type, and whether one of them was null."""
     kind = types.value_type(kind)
-    if not isinstance(values, pa.Array) and set(map(type, values)) in ({int}, {str}, {float}, {datetime.date}):
-        with contextlib.suppress(OverflowError, UnicodeError):
-            values = pa.array(values)
-    if isinstance(values, pa.Array) and family(values.type) == family(kind) != "float" and not zone_of(kind):
-        with contextlib.suppress(pa.ArrowException):  # else some do not fit, and each is looked at below
-            if not zone_of(values.type):
-                return values.cast(kind).drop_null(), values.null_count > 0
-    if isinstance(values, pa.Array) and values.type == kind:
-        return values.drop_null(), values.null_count > 0
+    if not isinstance(values, pa.Array) and len(classes := set(map(type, values)) - {type(None)}) == 1:
+        with contextlib.suppress(OverflowError, UnicodeError, pa.ArrowException):
+            values = pa.array(values) if classes <= _ALIKE_IN_ARROW else values
+    if isinstance(values, pa.Array):
+        values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        with contextlib.suppress(pa.ArrowException):
+            if (exact := _exact_array(values.drop_null(), kind)) is not None:
+                return exact, values.null_count > 0
     present = [value for value in values if not is_null(value)]
-    if pa.types.is_null(kind):
-        return pa.nulls(0), len(present) < len(values)
-    found = (exact_raw(value, kind) for value in present)
+    found = () if pa.types.is_null(kind) else (exact_raw(value, kind) for value in present)
     return raw_array([raw for raw in found if raw is not None], kind), len(present) < len(values)

@@ -50,6 +50,8 @@ _LISTS = (list, tuple, set, frozenset, range, np.ndarray, pa.Array, pa.ChunkedAr
 
 def parse_query(text: str, variables: Mapping[str, Any] | None = None) -> Expression:
     """The expression that `text` spells. A name in backticks is a column, and `@name` is one of `variables`."""
+    if not text.strip():
+        raise UnsupportedError("the query is empty")
     named: dict[str, Any] = {"inf": math.inf}
     prefix = "_" * (1 + max(map(len, re.findall("_+", text)), default=0))  # which no name in the text can have
 

@@ -96,7 +96,7 @@ def test_numbers_of_any_two_types_compare_exactly(device):
 @pytest.mark.parametrize("value", [-1, 3, 2.5, 2**53 + 1, 2**63, -(10**80), Decimal("0.5"), INF, NAN, np.int8(3), True])
 def test_a_literal_compares_exactly_with_numbers_of_any_type(value):
     data = {name: column for name, column in crossed(EXACT + FLOATS).items() if name[0] == "a"}
-    plain = value.item() if isinstance(value, np.generic) else value
+    plain = value.item() if isinstance(value, np.generic) else Fraction(value) if type(value) is Decimal else value
 
     def exactly(op):
         return lambda x: op(Fraction(x) if isinstance(x, Decimal) else x, plain)
@@ -188,19 +188,23 @@ def test_floor_division_and_modulo_follow_python(device):
 
 def test_decimal_arithmetic_is_exact(device):
     kinds = [pa.decimal128(7, 2), pa.decimal128(15, 2), pa.decimal128(18, 9), pa.decimal256(50, 10), pa.int32()]
-    table = random_table([*kinds, pa.decimal32(5, 1)], 200)
+    table = random_table([*kinds, pa.decimal32(5, 1)], 200).rename_columns(list("abcdef"))
     formulas = [
-        lambda a, b, c, d, e, f: a * a - b,
-        lambda a, b, c, d, e, f: b * (1 - a) * (1 + a),
-        lambda a, b, c, d, e, f: b * c + Decimal("0.5"),
-        lambda a, b, c, d, e, f: d * c - d,
-        lambda a, b, c, d, e, f: -abs(d) + e * f,
-        lambda a, b, c, d, e, f: a**3,
+        lambda a, b: a * a - b,
+        lambda a, b: b * (1 - a) * (1 + a),
+        lambda b, c: b * c + Decimal("0.5"),
+        lambda c, d: d * c - d,
+        lambda d, e, f: -abs(d) + e * f,
+        lambda a: a**3,
     ]
     with localcontext(prec=100):
-        check(table, [(f(*map(col, table.column_names)), rowwise(f, *table.columns)) for f in formulas], device)
-    assert result_type(col("c0") * col("c1"), table.schema) == pc.multiply(table["c0"], table["c1"]).type
-    assert result_type(col("c0") / col("c1"), table.schema) == pa.float64()
+        cases = []
+        for formula in formulas:
+            names = formula.__code__.co_varnames
+            cases.append((formula(*map(col, names)), rowwise(formula, *table.select(names).columns)))
+    check(table, cases, device)
+    assert result_type(col("a") * col("b"), table.schema) == pc.multiply(table["a"], table["b"]).type
+    assert result_type(col("a") / col("b"), table.schema) == pa.float64()
 
 
 FAILURES = [
@@ -341,7 +345,7 @@ def test_a_field_is_null_where_its_struct_is(device):
     cases = [(col(name).isna(), table[name].is_null()) for name in table.column_names]
     cases += [
         (col("c4").field("b"), pc.struct_field(struct, "b")),
-        (col("c4").field("b").field("c") > "b", pc.greater(pc.struct_field(struct, "b.c".split(".")), "b")),
+        (col("c4").field("b").field("c") > "b", pc.greater(pc.struct_field(struct, ["b", "c"]), "b")),
     ]
     check(table, cases, device)
 
@@ -357,19 +361,19 @@ def test_a_constant_of_any_type_needs_no_kernel_of_its_own(rows, device):
 
 @pytest.mark.parametrize("rows", [0, 1, 31, 32, 1024, 1025])
 def test_expressions_of_one_shape_share_one_launch_and_one_wait(rows, monkeypatch):
-    data = pa.table({"a b": random_array(pa.int32(), rows), "text": random_array(pa.string(), rows)})
+    data = pa.table({"first column": random_array(pa.int32(), rows), "text": random_array(pa.string(), rows)})
     table, launches = dgr.Table.from_arrow(data, "gpu"), []
     launch = cuda.Module.launch
     monkeypatch.setattr(cuda.Module, "launch", lambda self, *args: (launches.append(self), launch(self, *args)))
     for number in (5, 123456):
         with cuda.finishing():
             waits = cuda.driver.thread.waits
-            results = evaluate(table, [col("a b") + number, col("a b") > number])
+            results = evaluate(table, [col("first column") + number, col("first column") > number])
             assert cuda.driver.thread.waits == waits + 1
-        assert dgr.Column("", results[0]).to_arrow() == pc.add(data["a b"], number)
+        assert dgr.Column("", results[0]).to_arrow() == pc.add(data["first column"], number)
     assert launches == [launches[0]] * 2
     assert "123456" not in launches[0].source
-    assert "a b" not in launches[0].source.split("struct Results")[1]
+    assert "first column" not in launches[0].source
 
 
 def test_member_asks_its_object_about_whole_columns(device):
