@@ -1,0 +1,218 @@
+"""What makes a view a Dask collection."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
+
+import dask.threaded
+import numpy as np
+from dask.base import DaskMethodsMixin, get_scheduler, replace_name_in_key
+from dask.task_spec import DataNode, GraphNode, TaskRef
+
+from dgpuread.frame import arguments, plan, sizes, strategy
+from dgpuread.frame.explain import explained
+from dgpuread.frame.graph import Stage
+from dgpuread.frame.lower import Lowering
+from dgpuread.frame.optimizer import optimize
+from dgpuread.frame.plan import Node, asked_device
+from dgpuread.frame.running import whole
+from dgpuread.frame.steps import first_rows
+from dgpuread.frame.view import View
+from dgpuread.ops.groupby import Aggregate
+from dgpuread.ops.table import Table
+
+HEAD_GROWTH = 4  # `head` reads one partition, and so many times more whenever it still lacks rows
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """A graph, and the keys of its results in order."""
+
+    graph: dict[Any, Any]
+    keys: list[Any]
+
+    def get(self, keys: Sequence[Any] | None = None, scheduler: Any = None, **options: Any) -> list[Any]:
+        """The results of all keys, or of some, from the scheduler that Dask would choose."""
+        schedule = get_scheduler(scheduler=scheduler) or dask.threaded.get
+        return list(schedule(self.graph, list(self.keys if keys is None else keys), **options))
+
+
+def planned(node: Node) -> Node:
+    return strategy.choose(optimize(node))
+
+
+def on_host(stage: Stage) -> Stage:
+    """Each piece leaves the GPU as it is made, so that a result may be larger than the GPU."""
+    return stage.then("", Table.to_device, "cpu")
+
+
+def tasks_of(node: Node, ending: Callable[[Stage], Stage] = lambda stage: stage) -> Tasks:
+    """For a planned node."""
+    lowering = Lowering(node)
+    return Tasks(lowering.graph, lowering.close(ending(lowering.stage(node))))
+
+
+def calls_on(node: Node, label: str, token: str, function: Callable[..., Any], *constants: Any) -> Tasks:
+    """Tasks that give `function(table, position, *constants)` for each partition of a planned node, in host memory.
+
+    `token` tells these calls from others on the same partitions. Any of the keys may be computed without the rest.
+    """
+    lowering = Lowering(node)
+    stage = on_host(lowering.stage(node)).named(label, token)
+    keys = [(stage.name, position) for position in range(len(stage))]
+    for key, chain in zip(keys, stage.chains, strict=True):
+        lowering.graph[key] = lowering.call(key, function, chain, key[1], *constants)
+    return Tasks(lowering.graph, keys)
+
+
+class _Unchanged:
+    """A graph optimizer that has nothing to do. Dask reorders the results of collections that share one."""
+
+    def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
+        return graph
+
+
+class Lazy(DaskMethodsMixin):
+    """A computation that has not run. `compute`, `persist` and `visualize` are Dask's own."""
+
+    __dask_scheduler__ = staticmethod(dask.threaded.get)
+    _finish: Callable[[Sequence[Table]], Any] = staticmethod(whole)
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    @functools.cached_property
+    def _planned(self) -> Node:
+        return planned(self._view.plan)
+
+    @functools.cached_property
+    def _tasks(self) -> Tasks:
+        return tasks_of(self._planned)
+
+    def _become(self, view: View) -> None:
+        vars(self).clear()
+        vars(self)["_view"] = view
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_view": self._view}
+
+    def __dask_graph__(self) -> Mapping[Any, Any]:
+        return self._tasks.graph
+
+    def __dask_keys__(self) -> list[Any]:
+        return self._tasks.keys
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        return type(self).__name__, self._view.plan.token
+
+    @property
+    def __dask_optimize__(self) -> _Unchanged:
+        return _Unchanged()
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return self._finish, ()
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        node, keys = self._planned, tuple(self._tasks.keys)
+        size, schema = sizes.detached(sizes.size_of(node)), self._view.plan.schema
+        return self._restored, (plan.Stored((), keys, tuple(schema.names), asked_device(node), True, {}, schema, size),)
+
+    @classmethod
+    def _restored(cls, graph: Mapping[Any, Any], node: plan.Stored, rename: Mapping[str, str] | None = None) -> Self:
+        if rename:
+            node = replace(node, keys=tuple(replace_name_in_key(key, rename) for key in node.keys))
+        if all(isinstance(graph[key], Table) for key in node.keys):
+            node = replace(node, size=sizes.measured(node.size, sum(graph[key].num_rows for key in node.keys)))
+        tasks = {key: it if isinstance(it, GraphNode | TaskRef) else DataNode(key, it) for key, it in graph.items()}
+        return cls._of(replace(node, graph=tasks))
+
+    @classmethod
+    def _of(cls, node: Node) -> Self:
+        return cls(View.of(node))
+
+    def explain(self) -> None:
+        """Print the optimized plan."""
+        print(explained(self._planned))
+
+
+class Rows(Lazy):
+    """What a DataFrame and a Series share: rows in partitions."""
+
+    @property
+    def npartitions(self) -> int:
+        return sizes.size_of(self._planned).partitions
+
+    def __len__(self) -> int:
+        node = optimize(self._view.select([]).plan)
+        if (count := sizes.exact_rows(node)) is not None:
+            return count
+        counted = plan.Group((node,), (), None, None, (Aggregate("rows", None, "size"),))
+        return tasks_of(planned(counted), on_host).get()[0].columns[0][0].as_py()
+
+    def _to_host(self, **options: Any) -> Table:
+        return whole(tasks_of(self._planned, on_host).get(**options))
+
+    def head(self, n: int = 5, npartitions: int = -1, compute: bool = True) -> Any:
+        """The first `n` rows, of all partitions or of the first `npartitions`. Reads only as many as it needs."""
+        n = arguments.count(n, "n", least=0)
+        source = self._view.plan if npartitions < 0 else self.partitions[:npartitions]._view.plan
+        heads = plan.Head((source,), n)
+        if not compute:
+            return self._of(plan.Head((plan.Repartition((heads,), 1),), n))
+        tasks = tasks_of(planned(heads))
+        found: list[Table] = []
+        while len(found) < len(tasks.keys) and (not found or sum(map(len, found)) < n):
+            found += tasks.get(tasks.keys[len(found) : max(1, HEAD_GROWTH * len(found))])
+        table = whole(found)
+        return self._finish([replace(first_rows(table, n), scan_stats=table.scan_stats)])
+
+    @property
+    def partitions(self) -> _Partitions:
+        """`df.partitions[0]`, `df.partitions[::2]` or `df.partitions[[1, 3]]`."""
+        return _Partitions(self)
+
+    def get_partition(self, n: int) -> Self:
+        return self.partitions[n]
+
+    def repartition(self, npartitions: int | None = None, partition_size: int | str | None = None) -> Self:
+        """The same rows in `npartitions` partitions, or in ones of about `partition_size` bytes."""
+        if (npartitions is None) == (partition_size is None):
+            raise ValueError("give one of npartitions and partition_size")
+        buckets = arguments.count_or_none(npartitions, "npartitions")
+        nbytes = arguments.bytes_or_none(partition_size, "partition_size")
+        return self._of(plan.Repartition((self._view.plan,), buckets, nbytes))
+
+    def _lacks(self, name: str) -> NoReturn:
+        kind = type(self).__name__
+        if not name.startswith("_") and name not in _ASKED_BY_DASK and _pandas_has(kind, name):
+            raise AttributeError(f"dgpuread's {kind} has no {name!r}; to_dask_dataframe() gives one that may have it")
+        raise AttributeError(f"{kind!r} object has no attribute {name!r}")
+
+
+_ASKED_BY_DASK = ("dask", "expr")
+
+
+def _pandas_has(kind: str, name: str) -> bool:
+    try:
+        import pandas as pd
+    except ImportError:
+        return False
+    return hasattr(getattr(pd, kind), name)
+
+
+@dataclass(frozen=True, eq=False)
+class _Partitions:
+    frame: Rows
+
+    def __len__(self) -> int:
+        return self.frame.npartitions
+
+    def __getitem__(self, which: int | slice | Sequence[int]) -> Any:
+        every = range(len(self))
+        positions = every[which] if isinstance(which, slice) else [every[i] for i in np.atleast_1d(which)]
+        if not positions:
+            raise IndexError("no partition is selected")
+        return self.frame._of(plan.Pick((self.frame._view.plan,), tuple(positions)))

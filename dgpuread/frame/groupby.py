@@ -1,0 +1,117 @@
+"""`df.groupby(...)`: the ways to name aggregates, all of which give a frame whose first columns are the keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dgpuread.errors import UnsupportedError
+from dgpuread.frame import arguments, plan
+from dgpuread.ops.groupby import FUNCTIONS, Aggregate
+from dgpuread.ops.types import NUMBERS, family
+
+if TYPE_CHECKING:
+    from dgpuread.frame.dataframe import DataFrame
+
+
+def _function_name(function: Any) -> str:
+    name = function if isinstance(function, str) else getattr(function, "__name__", None)
+    known = isinstance(function, str) or getattr(function, "__module__", None) in ("builtins", "numpy")
+    if name not in FUNCTIONS or not known:
+        raise UnsupportedError(
+            f"cannot aggregate by {function!r}; the functions are {', '.join(FUNCTIONS)}, "
+            "and to_dask_dataframe() gives a frame that has others"
+        )
+    return name
+
+
+def _aggregates(column: str, functions: Any, prefix: str) -> list[Aggregate]:
+    """One function keeps the column's name, and a list of them gives a column each, named `prefix` + function."""
+    if isinstance(functions, list | tuple):
+        return [Aggregate(prefix + name, column, name) for name in map(_function_name, functions)]
+    return [Aggregate(column, column, _function_name(functions))]
+
+
+def _of_every_column(function: str) -> Callable[..., DataFrame]:
+    def method(self: GroupBy, *, numeric_only: bool = False, ddof: int = 1, **options: Any) -> DataFrame:
+        names = numeric(self._frame, self._values) if numeric_only else self._values
+        return self._result([Aggregate(name, name, function, ddof) for name in names], **options)
+
+    method.__name__ = function
+    return method
+
+
+def numeric(frame: DataFrame, names: Sequence[str]) -> list[str]:
+    return [name for name in names if family(frame.schema.field(name).type) in NUMBERS]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupBy:
+    """A frame's rows in groups."""
+
+    _frame: DataFrame
+    _keys: Sequence[str]
+    _values: Sequence[str]
+    _sort: bool
+    _dropna: bool
+
+    def __getitem__(self, names: str | Sequence[str]) -> Any:
+        values = self._frame[arguments.names(names, "the selection")].columns
+        kind = SeriesGroupBy if isinstance(names, str) else GroupBy
+        return kind(self._frame, self._keys, values, self._sort, self._dropna)
+
+    def __getattr__(self, name: str) -> SeriesGroupBy:
+        if not name.startswith("_") and name in self._frame.columns:
+            return self[name]
+        raise AttributeError(f"dgpuread's groupby has no {name!r}; to_dask_dataframe() gives a frame whose groupby may")
+
+    def _result(self, aggregates: Sequence[Aggregate], split_out: Any = None, split_every: Any = None) -> DataFrame:
+        spread = arguments.spread(split_out, split_every)
+        # A key that is aggregated too needs another name.
+        named = [replace(it, name=f"{it.name}_{it.function}") if it.name in self._keys else it for it in aggregates]
+        node = plan.Group((self._frame._view.plan,), tuple(self._keys), *spread, tuple(named), self._dropna)
+        result = self._frame._of(node)
+        return result.sort_values(self._keys) if self._sort else result
+
+    def agg(self, arg: Any = None, *, split_out: Any = None, split_every: Any = None, **named: Any) -> DataFrame:
+        """Takes `total=("qty", "sum")`, `{"qty": "sum"}`, `{"qty": ["min", "max"]}`, a function's name or a list."""
+        if (arg is None) == (not named):
+            raise TypeError('give either functions, or named aggregates such as total=("qty", "sum")')
+        aggregates = [self._named(name, how) for name, how in named.items()]
+        if arg is not None:
+            for column, functions in (
+                arg.items() if isinstance(arg, Mapping) else ((name, arg) for name in self._values)
+            ):
+                aggregates += _aggregates(column, functions, self._prefix(column))
+        return self._result(aggregates, split_out, split_every)
+
+    aggregate = agg
+
+    def _named(self, name: str, how: Any) -> Aggregate:
+        if hasattr(how, "aggfunc"):  # pandas.NamedAgg
+            how = how.column, how.aggfunc
+        if not isinstance(how, tuple) or len(how) != 2:
+            raise TypeError(f"{name}= must be a pair of a column and a function, not {how!r}")
+        return Aggregate(name, how[0], _function_name(how[1]))
+
+    def _prefix(self, column: str) -> str:
+        return f"{column}_"
+
+    def size(self, **options: Any) -> DataFrame:
+        """The keys, and each group's number of rows as "size"."""
+        return self._result([Aggregate("size", None, "size")], **options)
+
+    sum, mean, min, max, count, var, std, nunique = map(
+        _of_every_column, ("sum", "mean", "min", "max", "count", "var", "std", "nunique")
+    )
+
+
+class SeriesGroupBy(GroupBy):
+    """One column's rows in groups. `agg` takes `total="sum"`, and names a list's results after the functions."""
+
+    def _named(self, name: str, how: Any) -> Aggregate:
+        return Aggregate(name, self._values[0], _function_name(how))
+
+    def _prefix(self, column: str) -> str:
+        return ""

@@ -1,0 +1,180 @@
+"""One lazy column, and one lazy value."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import pyarrow as pa
+
+from dgpuread.frame.collection import Lazy, Rows
+from dgpuread.frame.running import whole
+from dgpuread.frame.view import View
+from dgpuread.ops.display import printable
+from dgpuread.ops.expressions import Operators, call
+from dgpuread.ops.table import Column, Table
+
+if TYPE_CHECKING:
+    from dgpuread.frame.dataframe import DataFrame
+    from dgpuread.frame.groupby import SeriesGroupBy
+
+
+def _column(tables: Sequence[Table]) -> Column:
+    table = whole(tables)
+    return table[table.column_names[0]]
+
+
+def _value(tables: Sequence[Table]) -> Any:
+    return _column(tables).to_arrow()[0].as_py()
+
+
+class _OneColumn(Operators, Lazy):
+    """Operators on a view of one column. The result has rows if any operand has."""
+
+    __hash__ = object.__hash__
+
+    def _apply(self, op: builtins.str, *operands: Any) -> Any:
+        lazy = [operand for operand in operands if isinstance(operand, _OneColumn)]
+        if any(isinstance(operand, Lazy) and not isinstance(operand, _OneColumn) for operand in operands):
+            raise TypeError("an operand must be a Series, a Scalar or a plain value")
+        first = next((operand for operand in lazy if isinstance(operand, Series)), lazy[0])
+        view = first._view.joined_by((operand._view for operand in lazy), same_rows=True)
+        expression = call(op, *(it._view.only if isinstance(it, _OneColumn) else it for it in operands))
+        view.type_of(expression)
+        return type(first)(view.with_columns({first.name: expression}))
+
+    @property
+    def name(self) -> builtins.str:
+        [name] = self._view.columns
+        return name
+
+    @property
+    def type(self) -> pa.DataType:
+        return self._view.type_of(self._view.only)
+
+    @property
+    def dtype(self) -> Any:
+        import pandas as pd
+
+        return pd.ArrowDtype(self.type)
+
+    def rename(self, name: builtins.str) -> Self:
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be a string, not {name!r}")
+        return type(self)(self._view.with_columns({name: self._view.only}))
+
+    def to_frame(self, name: builtins.str | None = None) -> DataFrame:
+        from dgpuread.frame.dataframe import DataFrame
+
+        view = (self if name is None else self.rename(name))._view
+        return DataFrame(view if view.base is not None else View.of(view.plan))
+
+    def __repr__(self) -> builtins.str:
+        return printable(f"<dgpuread.{type(self).__name__} {self.name!r}: {self.type}, not computed>")
+
+
+class Scalar(_OneColumn):
+    """One value that has not been computed, such as a column's sum. `compute()` gives a Python value, or None."""
+
+    _finish = staticmethod(_value)
+
+    @classmethod
+    def _of(cls, node: Any) -> Self:
+        return cls(View.of(node).reduced("min"))  # of one row, which is that row's value
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a lazy value is neither true nor false until compute() is called")
+
+
+class Series(_OneColumn, Rows):
+    """One column that has not been computed. `compute()` gives a Column."""
+
+    _finish = staticmethod(_column)
+
+    def __getattr__(self, name: builtins.str) -> NoReturn:
+        self._lacks(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("a lazy Series cannot be iterated over; call to_arrow() or to_pandas() first")
+
+    def __getitem__(self, mask: Series) -> Series:
+        if not isinstance(mask, Series):
+            raise TypeError("a Series has no index, and can be subscripted only by a boolean Series")
+        return self.to_frame()[mask][self.name]
+
+    def _reduced(self, function: builtins.str, ddof: int = 1) -> Scalar:
+        return Scalar(self._view.reduced(function, ddof))
+
+    def sum(self) -> Scalar:
+        return self._reduced("sum")
+
+    def mean(self) -> Scalar:
+        return self._reduced("mean")
+
+    def min(self) -> Scalar:
+        return self._reduced("min")
+
+    def max(self) -> Scalar:
+        return self._reduced("max")
+
+    def count(self) -> Scalar:
+        """How many values are not null."""
+        return self._reduced("count")
+
+    @property
+    def size(self) -> Scalar:
+        return self._reduced("size")
+
+    def var(self, ddof: int = 1) -> Scalar:
+        return self._reduced("var", ddof)
+
+    def std(self, ddof: int = 1) -> Scalar:
+        return self._reduced("std", ddof)
+
+    def nunique(self, dropna: bool = True) -> Scalar:
+        return self._reduced("nunique") if dropna else self.drop_duplicates().size
+
+    def any(self) -> Scalar:
+        return self.astype("bool").max().fillna(False)
+
+    def all(self) -> Scalar:
+        return self.astype("bool").min().fillna(True)
+
+    def mask(self, cond: Series, other: Any = None) -> Series:
+        """`other` where `cond` is true, and the value elsewhere."""
+        return self.where(~cond.fillna(False), other)
+
+    def dropna(self) -> Series:
+        return self[self.notna()]
+
+    def drop_duplicates(self, **options: Any) -> Series:
+        return self.to_frame().drop_duplicates(**options)[self.name]
+
+    unique = drop_duplicates
+
+    def value_counts(self, **options: Any) -> DataFrame:
+        """A frame of each value and its "count", the most frequent first."""
+        return self.to_frame().value_counts(**options)
+
+    def sort_values(self, ascending: bool = True, na_position: builtins.str = "last") -> Series:
+        return self.to_frame().sort_values(self.name, ascending=ascending, na_position=na_position)[self.name]
+
+    def nlargest(self, n: int = 5) -> Series:
+        return self.to_frame().nlargest(n, self.name)[self.name]
+
+    def nsmallest(self, n: int = 5) -> Series:
+        return self.to_frame().nsmallest(n, self.name)[self.name]
+
+    def groupby(self, by: Series | Sequence[Series], **options: Any) -> SeriesGroupBy:
+        return self.to_frame().groupby(by, **options)[self.name]
+
+    def to_arrow(self, **options: Any) -> pa.ChunkedArray:
+        return self._to_host(**options).columns[0]
+
+    def to_pandas(self, **options: Any) -> Any:
+        return self._to_host(**options).to_pandas()[self.name]
+
+    def to_dask_dataframe(self) -> Any:
+        """A `dask.dataframe` Series."""
+        return self.to_frame().to_dask_dataframe()[self.name]

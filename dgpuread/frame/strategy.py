@@ -1,0 +1,143 @@
+"""Choices made from sizes: how large partitions are, what is broadcast or shuffled, and where join keys filter scans.
+
+They depend on the plan, the footers and `planned_memory()`, and never on the workers, so a job's partitions hold the
+same rows on any cluster.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import dask.config
+from dask.utils import parse_bytes
+
+from dgpuread import cuda
+from dgpuread.frame import plan
+from dgpuread.frame.plan import SIDES, KeyFilter, Node, passed_through
+from dgpuread.frame.sizes import size_of
+from dgpuread.ops.expressions import ColumnRef
+from dgpuread.ops.join_plan import Side, other_side
+
+MEMORY_SETTING = "dgpuread.device-memory"
+DEFAULT_MEMORY = 16 << 30  # the smallest data centre card
+LARGEST_PARTITION = 512 << 20  # beyond this a task's fixed costs no longer show
+PARTITIONS_IN_MEMORY = 32  # four tasks at a time, each with its input, its output and scratch space, and room to spare
+WHOLE_TABLES_IN_MEMORY = 8  # a table that one task holds whole, such as a broadcast one, may take this share
+TREE_PARTITIONS = 4  # a tree serves while its result is no larger than so many of its input's partitions
+SMALLEST_SHUFFLE = 1 << 20
+WIDEST_TREE = 16
+
+
+def planned_memory() -> int:
+    """The device memory that a plan may count on in each worker."""
+    setting = dask.config.get(MEMORY_SETTING, None)
+    return parse_bytes(setting) if setting else cuda.budget.limit or DEFAULT_MEMORY
+
+
+def choose(node: Node) -> Node:
+    """An optimized plan with every choice made."""
+    return _sieved(_sized(node, planned_memory()), ())
+
+
+def _sized(node: Node, memory: int) -> Node:
+    if node.inputs:
+        node = replace(node, inputs=tuple(_sized(part, memory) for part in node.inputs))
+    partition, whole = max(1, min(LARGEST_PARTITION, memory // PARTITIONS_IN_MEMORY)), memory // WHOLE_TABLES_IN_MEMORY
+    match node:
+        case plan.Scan(blocksize=None):
+            return replace(node, blocksize=partition)
+        case plan.Join():
+            if built := _side_to_broadcast(node, whole):
+                return replace(node, built=built, buckets=None)
+            return replace(node, buckets=node.buckets or max(size_of(part).partitions for part in node.inputs))
+        case plan.Grouping():
+            return _tree_or_shuffle(node, whole)
+        case plan.Sort():
+            size = size_of(node.input)
+            if node.limit is not None:
+                return replace(node, buckets=1)
+            return replace(node, buckets=node.buckets or (size.partitions if size.cautious_bytes > partition else 1))
+        case plan.Repartition(buckets=None, nbytes=int(nbytes)):
+            return replace(node, buckets=max(1, math.ceil(size_of(node.input).cautious_bytes / nbytes)))
+    return node
+
+
+def _side_to_broadcast(node: plan.Join, limit: int) -> Side | None:
+    sizes = {side: size_of(node.side(side)) for side in SIDES}
+    alone = all(size.partitions == 1 for size in sizes.values())
+    if node.broadcast is False or (node.broadcast is None and node.buckets):
+        return None
+    for side in sorted(SIDES, key=lambda side: (sizes[side].likely_bytes, side == "left")):
+        # Workers tell each other by number which rows of a kept side matched, so its order must survive a retry.
+        possible = not node.join.keeps(side) or (sizes[side].steady and not alone)
+        if possible and (node.broadcast or sizes[side].partitions == 1 or sizes[side].cautious_bytes <= limit):
+            return side
+    return None
+
+
+def _tree_or_shuffle(node: plan.Grouping, limit: int) -> Node:
+    size = size_of(node.input)
+    aggregates = getattr(node, "aggregates", ())
+    counted = [aggregate.column for aggregate in aggregates if aggregate.function == "nunique"]
+    result = size.groups({*node.keys, *counted}) * size_of(replace(node, buckets=1)).width
+    partition = size.rows * size.width / size.partitions
+    few = result <= min(limit, max(SMALLEST_SHUFFLE, TREE_PARTITIONS * partition))
+    buckets = min(size.partitions, math.ceil(result / max(1, partition)))
+    if not node.keys or (node.buckets is None and few):
+        buckets = 1
+    elif node.buckets:
+        buckets = node.buckets
+    return replace(
+        node, buckets=buckets, fan_in=node.fan_in or int(min(WIDEST_TREE, max(2, 2 * limit // (result + 1))))
+    )
+
+
+def _moved(filters: tuple[KeyFilter, ...], names: dict[str, str]) -> tuple[KeyFilter, ...]:
+    """The filters whose columns all come from one input, under the names that they have in it."""
+    return tuple(
+        replace(each, columns=tuple(names[column] for column in each.columns))
+        for each in filters
+        if all(column in names for column in each.columns)
+    )
+
+
+def _sieved(node: Node, filters: tuple[KeyFilter, ...]) -> Node:
+    """`node` with `filters`, and those of its own joins, in the scans that they reach. Any of them may be left out."""
+    match node:
+        case plan.Scan():
+            filters = tuple(each for each in filters if node.can_filter(each.columns))
+            return plan.Sieve((node,), filters) if filters else node
+        case plan.Stored():
+            return node
+        case plan.Join():
+            return _sieved_join(node, filters)
+        case plan.Project():
+            names = {name: value.name for name, value in node.columns if isinstance(value, ColumnRef)}
+            return replace(node, inputs=(_sieved(node.input, _moved(filters, names)),))
+        case plan.Filter() | plan.Union():
+            return replace(node, inputs=tuple(_sieved(part, filters) for part in node.inputs))
+    return replace(node, inputs=tuple(_sieved(part, ()) for part in node.inputs))
+
+
+def _sieved_join(node: plan.Join, filters: tuple[KeyFilter, ...]) -> Node:
+    join = node.join
+    passed = {side: _moved(filters, passed_through(join, side, node.side(side).schema)) for side in SIDES}
+    small = node.built or min(SIDES, key=lambda side: size_of(node.side(side)).likely_bytes)
+    large = other_side(small)
+    inputs = {small: _sieved(node.side(small), passed[small])}
+    if not join.keeps_unmatched(large):
+        source = inputs[small] if node.built else _keys_alone(node, small)
+        if source is not None:
+            passed[large] += (KeyFilter(source, join, small, join.keys(large)),)
+    inputs[large] = _sieved(node.side(large), passed[large])
+    return replace(node, inputs=tuple(inputs[side] for side in SIDES))
+
+
+def _keys_alone(node: plan.Join, side: Side) -> Node | None:
+    """A second scan of just the keys of a side that is shuffled, where it is a scan and they fit in one task."""
+    source = node.side(side)
+    if not isinstance(source, plan.Scan):
+        return None
+    keys = replace(source, columns=tuple(dict.fromkeys(source.paths[key] for key in node.join.keys(side))))
+    return keys if size_of(keys).cautious_bytes <= planned_memory() // WHOLE_TABLES_IN_MEMORY else None
