@@ -103,7 +103,8 @@ def cluster(
         else:
             workers = LocalCluster(n_workers=n_workers, **_seeing("", options))
         stack.enter_context(workers)
-        client = stack.enter_context(_OwningClient(workers))
+        client = _OwningClient(workers)
+        stack.callback(Client.close, client)  # for when the set-up fails. A second close does nothing
         set_up_workers(client, budget, io_threads, pinned)
         client.owned = stack.pop_all()
     return client
