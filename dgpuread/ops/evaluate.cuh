@@ -122,10 +122,6 @@ template <> DEVICE i256 load<i256>(u64 address, i64 row) {
     return {u128(load<i128>(address, 2 * row)), u128(load<i128>(address, 2 * row + 1))};
 }
 
-template <> DEVICE Text load<Text>(u64 address, i64 row) {
-    return {reinterpret_cast<const u8*>(load<u64>(address, 2 * row)), load<i64>(address, 2 * row + 1)};
-}
-
 // With no offsets, every value is `width` bytes.
 DEVICE Text load_text(u64 data, u64 offsets, i64 width, i64 row) {
     const i64 start = offsets ? load<i64>(offsets, row) : row * width;
@@ -197,6 +193,13 @@ DEVICE Text utf8(Text text, bool& fails) {
 template <class T> DEVICE bool isin(T value, u64 sorted, i64 count) {
     const T* members = reinterpret_cast<const T*>(sorted);
     return count && members[last_not_above(members, count, value)] == value;
+}
+
+DEVICE bool isin(Text value, u64 data, u64 offsets, i64 count) {
+    i64 low = 0;
+    for (i64 left = count; left > 1; left -= left / 2)
+        if (load_text(data, offsets, 0, low + left / 2) <= value) low += left / 2;
+    return count && load_text(data, offsets, 0, low) == value;
 }
 
 DEVICE i64 lookup(i64 value, u64 starts, u64 items, int count) {

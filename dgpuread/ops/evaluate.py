@@ -28,7 +28,7 @@ def evaluate(table: Table, expressions: Sequence[Expression | Formula]) -> list[
 def _computed(table: Table, outputs: Sequence[Step], known: dict[Step, AnyColumn]) -> list[AnyColumn]:
     for step in in_order(outputs):
         if step.op == "column":
-            known[step] = table.columns[step.value]
+            known[step] = table.columns[table.schema.get_field_index(step.value)]
         elif step.op in INPUTS and step not in known:
             known[step] = step.value(_computed(table, step.args, known))
     for step in outputs:

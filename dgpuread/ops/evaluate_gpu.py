@@ -7,7 +7,7 @@ so one compiled kernel serves every expression of its shape.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +26,7 @@ KERNELS = cuda.Module("ops/evaluate.cu")
 HEADER = cuda.Module("ops/evaluate.cuh")
 # A thread of a short kernel takes several rows, to have more loads in flight. A long one has enough in a single row.
 SHORT_KERNEL_STEPS, SHORT_KERNEL_ROWS = 40, 4
+ALIGNMENT = 16  # of the widest load that a kernel makes
 
 _C_TYPES = {
     pa.bool_(): "bool",
@@ -101,21 +102,23 @@ class _Value:
 
 
 class Program:
-    """The source and the arguments of one kernel, and the columns that it fills."""
+    """The source and the constants of one kernel. It serves any inputs that have bitmaps where these do."""
 
-    def __init__(self, inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step], rows: int) -> None:
-        self._inputs, self._rows = inputs, rows
-        self._steps = in_order(outputs, inputs)
-        self._words = [HEADER.constant("NO_FAILURE"), 0]  # the kernel writes the first; two keep the rest aligned
-        self._buffers: list[cuda.Buffer] = []
+    def __init__(self, inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step]) -> None:
+        self._steps, self._outputs = in_order(outputs, inputs), outputs
+        self._words = [HEADER.constant("NO_FAILURE")]  # which the kernel overwrites
+        self._arrays: dict[int, np.ndarray] = {}  # by the word that says where each lies
+        self._buffers: dict[int, Callable[[Mapping[Step, DeviceColumn]], cuda.Buffer | None]] = {}
+        self._rooms: list[int] = []  # the words for the addresses of room to print in
         self._values: dict[Step, _Value] = {}
         self._statements: list[str] = []
         self._stores: list[str] = []
         simple = all(_c_type(step.type) not in ("Text", "i256") for step in self._steps)
         self._per_thread = SHORT_KERNEL_ROWS if simple and len(self._steps) <= SHORT_KERNEL_STEPS else 1
         for number, step in enumerate(self._steps):
-            self._values[step] = self._define(number, step)
-        self._columns = [self._output(number, step) for number, step in enumerate(outputs)]
+            self._values[step] = self._define(number, step, inputs)
+        for number, step in enumerate(outputs):
+            self._store(number, step)
         results = [self._values[step] for step in outputs]
         self.source = _SOURCE.format(
             rows=self._per_thread,
@@ -124,16 +127,37 @@ class Program:
             results=", ".join(f"{value.name}, {value.valid}" for value in results),
             stores="\n        ".join(self._stores),
         )
+        self._module = _module(self.source)
+        self._constants = self._packed()
 
-    def _word(self, value: int | cuda.Buffer | None) -> str:
-        if isinstance(value, cuda.Buffer):
-            self._buffers.append(value)
-        self._words.append(value % 2**64 if isinstance(value, int) else address(value))
+    def _word(self, value: int) -> str:
+        self._words.append(value % 2**64)
         return f"words[{len(self._words) - 1}]"
+
+    def _array(self, values: np.ndarray) -> str:
+        """The address of constants that travel behind the words."""
+        self._arrays[len(self._words)] = values
+        return f"u64(words + {self._word(0)})"
+
+    def _buffer(self, step: Step, name: str, entries: bool = False) -> str:
+        """The address of a buffer of an input or an output, or with `entries`, of its dictionary."""
+        self._buffers[len(self._words)] = lambda columns: getattr(
+            columns[step].children[0] if entries else columns[step], name
+        )
+        return self._word(0)
+
+    def _packed(self) -> np.ndarray:
+        def padded(values: np.ndarray) -> np.ndarray:
+            data = np.ascontiguousarray(values).view(np.uint8)
+            return np.append(data, np.zeros(-len(data) % ALIGNMENT, np.uint8)).view(np.uint64)
+
+        parts = [padded(values) for values in (np.array(self._words, np.uint64), *self._arrays.values())]
+        parts[0][list(self._arrays)] = np.cumsum(list(map(len, parts)))[:-1]
+        return np.concatenate(parts)
 
     def _literal(self, step: Step, kind: str) -> str:
         if kind == "Text":
-            data = self._word(cuda.upload(np.frombuffer(step.value, np.uint8)))
+            data = self._array(np.frombuffer(step.value, np.uint8))
             return f"Text{{reinterpret_cast<const u8*>({data}), i64({self._word(len(step.value))})}}"
         bits, width = step.value, item_width(machine_type(step.type))
         if pa.types.is_floating(machine_type(step.type)):
@@ -143,24 +167,28 @@ class Program:
             self._word(int(bits) >> shift)
         return f"load<{kind}>(u64(words + {start}), 0)"
 
-    def _load(self, column: DeviceColumn, row: str) -> str:
-        if (kind := _c_type(column.type)) != "Text":
-            return f"load<{kind}>({self._word(column.data)}, {row})"
-        data, offsets, width = map(self._word, (column.data, column.offsets, _fixed_width(column.type)))
-        return f"load_text({data}, {offsets}, {width}, {row})"
+    def _load(self, step: Step, entries: bool = False) -> str:
+        """An input's value in this row, or with `entries`, the one that its code stands for."""
+        kind, row = (step.type.value_type, self._code(step)) if entries else (step.type, "row")
+        data = self._buffer(step, "data", entries)
+        if _c_type(kind) != "Text":
+            return f"load<{_c_type(kind)}>({data}, {row})"
+        return f"load_text({data}, {self._buffer(step, 'offsets', entries)}, {self._word(_fixed_width(kind))}, {row})"
+
+    def _code(self, step: Step) -> str:
+        return f"load<i32>({self._buffer(step, 'data')}, row)"
 
     def _members(self, values: pa.Array) -> str:
+        """The arguments of `isin` that describe a set."""
         members = pc.unique(to_machine(values)).sort()
-        data = np.empty(0, np.uint8)
-        if len(members) and members.type == BYTES:
+        if members.type == BYTES:
             sizes, text = string_bytes(members)
-            self._buffers.append(stored := cuda.upload(text))
-            data = np.stack([stored.ptr + np.cumsum(sizes) - sizes, sizes], axis=1)  # an array of Text
-        elif len(members):
-            data = fixed_values(members)
-        return f"{self._word(cuda.upload(data))}, {self._word(len(members))}"
+            arrays = [text, np.append(0, np.cumsum(sizes))]
+        else:
+            arrays = [fixed_values(members)]
+        return ", ".join([*map(self._array, arrays), self._word(len(members))])
 
-    def _define(self, number: int, step: Step) -> _Value:
+    def _define(self, number: int, step: Step, inputs: Mapping[Step, DeviceColumn]) -> _Value:
         """Add the statements that give `v<number>`, its validity `k<number>`, and whether it fails, `f<number>`."""
         name, valid, fails, kind = f"v{number}", f"k{number}", f"f{number}", _c_type(step.type)
         if step.op == "literal":
@@ -169,12 +197,11 @@ class Program:
                     f"const {kind} {name}{{{'' if step.value is None else self._literal(step, kind)}}};"
                 )
             return _Value(name, kind, "false" if step.value is None else "true", step.value is None)
-        if step in self._inputs:
-            column = self._inputs[step]
-            self._statements.append(f"const bool {valid} = load_valid({self._word(column.validity)}, row);")
+        if step in inputs:
+            self._statements.append(f"const bool {valid} = load_valid({self._buffer(step, 'validity')}, row);")
             if kind:
-                self._statements.append(f"const {kind} {name} = {self._load(column, 'row')};")
-            return _Value(name, kind, valid, column.validity is not None)
+                self._statements.append(f"const {kind} {name} = {self._load(step)};")
+            return _Value(name, kind, valid, _may_be_null(inputs[step]))
         args = [self._values[arg] for arg in step.args]
         if step.op == "view":
             return args[0]
@@ -188,11 +215,6 @@ class Program:
             self._statements.append(f"if ({valid} & {fails}) failure = lesser(failure, {number}u);")
         return _Value(name, kind, valid, nullable)
 
-    def _code(self, step: Step) -> tuple[DeviceColumn, str]:
-        """The entries of a "decode" step's dictionary, and this row's place among them."""
-        column = self._inputs[step.args[0]]
-        return column.children[0], f"load<i32>({self._word(column.data)}, row)"
-
     def _validity(self, step: Step, args: list[_Value]) -> tuple[str, bool]:
         a, b = args[0], args[-1]
         match step.op:
@@ -201,9 +223,8 @@ class Program:
             case "require":
                 return a.valid, a.nullable
             case "decode":
-                entries, code = self._code(step)
-                nullable = a.nullable or entries.validity is not None
-                return f"{a.valid} && load_valid({self._word(entries.validity)}, {code})", nullable
+                bitmap = self._buffer(step.args[0], "validity", entries=True)
+                return f"{a.valid} && load_valid({bitmap}, {self._code(step.args[0])})", a.nullable
             case "choose":
                 nullable = args[1].nullable or (b.nullable and not step.value)
                 return f"{a.valid} & {a.name} ? {args[1].valid} : {b.valid}", nullable
@@ -217,7 +238,7 @@ class Program:
         op, a, b = step.op, args[0], args[-1]
         match op:
             case "decode":
-                return f"{valid} ? {self._load(*self._code(step))} : {kind}{{}}"
+                return f"{valid} ? {self._load(step.args[0], entries=True)} : {kind}{{}}"
             case "convert":
                 return _conversion(a, step.args[0].type, kind, step.type)
             case "add" | "sub" | "mul" | "div":
@@ -247,42 +268,52 @@ class Program:
             case "isin":
                 return f"isin({a.name}, {self._members(step.value)})"
             case "lookup":
-                starts, items = (self._word(cuda.upload(array)) for array in step.value)
+                starts, items = map(self._array, step.value)
                 return f"lookup({a.name}, {starts}, {items}, {self._word(len(step.value[0]))})"
             case "print_integer" | "print_date":
-                room = cuda.empty(HEADER.constant("PRINT_BYTES") * (self._rows + HEADER.constant("THREADS")))
-                return f"{op}({a.name}, {self._word(room)} + slot * PRINT_BYTES)"
+                self._rooms.append(len(self._words))
+                return f"{op}({a.name}, {self._word(0)} + slot * PRINT_BYTES)"
         return f"{op}({', '.join([arg.name for arg in args] + [fails] * bool(step.failure))})"
 
-    def _output(self, number: int, step: Step) -> DeviceColumn:
-        """The column that the kernel fills. That of text has each row's address as its data, and sizes as offsets."""
-        value, rows = self._values[step], self._rows
+    def _store(self, number: int, step: Step) -> None:
+        """For text, the kernel gives each row's address as the column's data, and its size as the offset."""
+        kind = self._values[step].type
         result, valid = f"results[i].value{number}", f"results[i].valid{number}"
-        validity = cuda.empty(bitmap_bytes(rows)) if value.nullable else None
-        self._stores.append(f"store_valid({self._word(validity)}, row, live, {valid});")
-        if value.type == "Text":
-            data, offsets, width = cuda.empty(8 * rows), cuda.empty(8 * (rows + 1)), self._word(_fixed_width(step.type))
-            parts = [(data, f"{valid} ? u64({result}.data) : 0"), (offsets, f"{valid} ? u64({result}.size) : {width}")]
-        else:
-            data, offsets = cuda.empty(item_width(step.type) * rows), None
-            parts = [(data, f"{valid} ? {result} : {value.type}{{}}")]
-        self._stores += [f"if (live) store({self._word(buffer)}, row, {item});" for buffer, item in parts]
-        return DeviceColumn(step.type, rows, validity, data, offsets)
+        parts = {"data": f"{valid} ? {result} : {kind}{{}}"}
+        if kind == "Text":
+            width = self._word(_fixed_width(step.type))
+            parts = {"data": f"{valid} ? u64({result}.data) : 0", "offsets": f"{valid} ? u64({result}.size) : {width}"}
+        self._stores.append(f"store_valid({self._buffer(step, 'validity')}, row, live, {valid});")
+        self._stores += [f"if (live) store({self._buffer(step, name)}, row, {item});" for name, item in parts.items()]
 
-    def run(self) -> list[DeviceColumn]:
+    def _allocated(self, step: Step, rows: int) -> DeviceColumn:
+        value = self._values[step]
+        validity = cuda.empty(bitmap_bytes(rows)) if value.nullable else None
+        if value.type == "Text":
+            return DeviceColumn(step.type, rows, validity, cuda.empty(8 * rows), cuda.empty(8 * (rows + 1)))
+        return DeviceColumn(step.type, rows, validity, cuda.empty(item_width(step.type) * rows))
+
+    def run(self, inputs: Mapping[Step, DeviceColumn], rows: int) -> list[DeviceColumn]:
         """Waits for the device once, and only if a step can fail or an output is text."""
-        words, rows, threads = cuda.upload(np.array(self._words, np.uint64)), self._rows, HEADER.constant("THREADS")
-        blocks = cuda.blocks_for(rows, threads * self._per_thread)
-        _module(self.source).launch("evaluate", blocks, threads, words, words, rows)
-        offsets = [cuda.prefix_sum(c.offsets, rows, out=c.offsets) for c in self._columns if c.offsets]
-        if not offsets and not any(step.failure for step in self._steps):
-            return self._columns
-        failure, *sizes = np.concatenate(
-            cuda.download_all([words.view(0, 8), *(o.view(8 * rows) for o in offsets)])
-        ).view(np.int64)
+        threads, results = HEADER.constant("THREADS"), [self._allocated(step, rows) for step in self._outputs]
+        columns, filled = {**inputs, **dict(zip(self._outputs, results, strict=True))}, self._constants.copy()
+        rooms = {word: cuda.empty(HEADER.constant("PRINT_BYTES") * (rows + threads)) for word in self._rooms}
+        for word, buffer in (rooms | {word: find(columns) for word, find in self._buffers.items()}).items():
+            filled[word] = address(buffer)
+        words = cuda.upload(filled)
+        self._module.launch("evaluate", cuda.blocks_for(rows, threads * self._per_thread), threads, words, words, rows)
+        totals = [cuda.prefix_sum(c.offsets, rows, out=c.offsets).view(8 * rows) for c in results if c.offsets]
+        if not totals and not any(step.failure for step in self._steps):
+            return results
+        failure, *sizes = np.concatenate(cuda.download_all([words.view(0, 8), *totals])).view(np.int64)
         if failure != HEADER.constant("NO_FAILURE"):
             raise self._steps[failure].error()
-        return [_with_text(column, sizes.pop(0)) if column.offsets else column for column in self._columns]
+        return [_with_text(column, sizes.pop(0)) if column.offsets else column for column in results]
+
+
+def _may_be_null(column: DeviceColumn) -> bool:
+    entries = column.children if column.layout is Layout.DICTIONARY else ()
+    return any(part.validity for part in (column, *entries))
 
 
 def _conversion(value: _Value, source: pa.DataType, kind: str, target: pa.DataType) -> str:
@@ -316,5 +347,8 @@ def _relabelled(step: Step, inputs: Mapping[Step, DeviceColumn]) -> DeviceColumn
 def run_on_gpu(inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step], rows: int) -> list[DeviceColumn]:
     columns = {step: column for step in outputs if (column := _relabelled(step, inputs)) is not None}
     if pending := [step for step in outputs if step not in columns]:
-        columns.update(zip(pending, Program(inputs, pending, rows).run(), strict=True))
+        key, programs = (*pending, *map(_may_be_null, inputs.values())), pending[0].programs
+        if key not in programs:
+            programs[key] = Program(inputs, pending)
+        columns.update(zip(pending, programs[key].run(inputs, rows), strict=True))
     return [columns[step] for step in outputs]

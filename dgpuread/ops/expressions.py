@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,8 +25,29 @@ _SHOWN = 80  # characters of a literal
 _SHOWN_OPERAND = 500
 
 
-@dataclass(frozen=True)
-class ColumnRef:
+class _Node:
+    """Nodes are compared by a digest. It tells 1 from 1.0 and True, and visits a part that a tree shares only once."""
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        content = (self.op, [arg.digest for arg in self.args]) if isinstance(self, Call) else self
+        pickler = pickle.Pickler(buffer := io.BytesIO())
+        pickler.fast = True  # writes a repeated object again, so that equal values give equal bytes
+        pickler.dump(content)
+        return hashlib.sha256(buffer.getvalue()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Node) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("digest", "_text")}
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnRef(_Node):
     name: str
 
     def __str__(self) -> str:
@@ -33,21 +55,10 @@ class ColumnRef:
 
 
 @dataclass(frozen=True, eq=False)
-class Literal:
+class Literal(_Node):
     """A Python or Arrow scalar, or an op's setting, such as the tuple or Arrow array of `isin`."""
 
     value: Any
-
-    @functools.cached_property
-    def _key(self) -> bytes:
-        """Tells 1 from 1.0 and True, and makes NaN equal itself."""
-        return hashlib.sha256(pickle.dumps(self)).digest()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Literal) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.value, pa.Scalar):  # which pickles as a Python value, and so loses nanoseconds
@@ -61,8 +72,8 @@ class Literal:
         return _shortened(repr(value) if isinstance(value, str) else str(value), _SHOWN)
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, eq=False)
+class Call(_Node):
     """An op of `lowering.py` on operands. One that is not an expression is taken as a literal."""
 
     op: str
@@ -74,16 +85,6 @@ class Call:
         object.__setattr__(self, "depth", 1 + max(getattr(arg, "depth", 0) for arg in self.args))
         if self.depth > MAX_DEPTH:
             raise UnsupportedError(f"an expression may be nested {MAX_DEPTH} deep at most")
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash((self.op, self.args))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.op, self.args)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -189,7 +190,7 @@ class Operators:
         """`call(op, *operands)`, wrapped. `self` is among the operands."""
         raise NotImplementedError
 
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_binary, COMPARISONS)  # type: ignore[assignment]
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_binary, COMPARISONS)
     eq, ne, lt, le, gt, ge = map(_binary, COMPARISONS)
     __add__, __sub__, __mul__, __truediv__, __floordiv__, __mod__, __pow__ = map(_binary, ARITHMETIC)
     __radd__, __rsub__, __rmul__, __rtruediv__, __rfloordiv__, __rmod__, __rpow__ = (

@@ -17,6 +17,7 @@ from dgpuread.errors import DeviceError, SchemaError, UnsupportedError
 from dgpuread.ops import _capsules
 from dgpuread.ops.cast import cast
 from dgpuread.ops.dictionary import decode_dictionary
+from dgpuread.ops.evaluate_gpu import ALIGNMENT
 from dgpuread.ops.hashing import address
 from dgpuread.ops.interop import Loan, launch, null_count
 from dgpuread.ops.table import Table
@@ -27,10 +28,15 @@ from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, child_type
 if TYPE_CHECKING:
     from dgpuread.ops._capsules import Node
 
-ALIGNMENT = 16  # of the widest load that a kernel makes
 _LARGE = (pa.types.is_large_string, pa.types.is_large_binary, pa.types.is_large_list)
-_NOT_IMPORTED = (pa.types.is_string_view, pa.types.is_binary_view, pa.types.is_list_view, pa.types.is_large_list_view)
-_NOT_IMPORTED += (pa.types.is_union, pa.types.is_run_end_encoded)
+_NOT_IMPORTED = (
+    pa.types.is_string_view,
+    pa.types.is_binary_view,
+    pa.types.is_list_view,
+    pa.types.is_large_list_view,
+    pa.types.is_union,
+    pa.types.is_run_end_encoded,
+)
 
 
 def _is_large(kind: pa.DataType) -> bool:

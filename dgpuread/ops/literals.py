@@ -133,14 +133,14 @@ def _floor(position: Fraction | float, kind: pa.DataType) -> int | float | None:
     if family(kind) == "float":
         scalar = np.dtype(f"f{storage_type(kind).byte_width}").type
         largest = float(np.finfo(scalar).max)
-        if abs(position) > largest:
+        if not -largest <= position <= largest:
             return math.inf if position == math.inf else largest if position > 0 else -math.inf
         near = scalar(float(position))
         return float(near if float(near) <= position else np.nextafter(near, scalar(-math.inf)))
     low, high = types.bounds(kind)
     if position < low:
         return None
-    floor = math.floor(min(position, high))
+    floor = high if position > high else math.floor(position)
     return bool(floor) if kind == BOOL else floor
 
 

@@ -22,6 +22,7 @@ from dgpuread.ops.expressions import (
     Formula,
     Literal,
     as_expression,
+    walk,
 )
 from dgpuread.ops.steps import Step, choose, fill_null, literal, test
 from dgpuread.ops.table import field_index
@@ -29,12 +30,24 @@ from dgpuread.ops.types import BOOL, BYTES, INSTANTS, INT64, TEXT, family
 from dgpuread.table.column import storage_type
 
 MAX_EXPONENT = 1024
+REMEMBERED = 128  # sets of expressions. Every partition asks for the same ones, and lowering outlasts most kernels
 
 
 def lower(expressions: Sequence[Expression | Formula], schema: pa.Schema) -> list[Step]:
     """A step for each expression. Equal parts share their steps."""
-    lowering = _Lowering(schema)
-    return [lowering.step(as_expression(expression)) for expression in expressions]
+    trees = tuple(map(as_expression, expressions))
+    nodes = [node for tree in trees for node in walk(tree)]
+    names = dict.fromkeys(node.name for node in nodes if isinstance(node, ColumnRef))
+    columns = tuple((name, schema.field(field_index(schema, name)).type) for name in names)
+    # A Bloom filter is too large to keep, and an extension type may have no hash.
+    passing = any(getattr(node, "op", None) == "member" for node in nodes)
+    passing |= any(isinstance(kind, pa.ExtensionType) for _, kind in columns)
+    return list((_lowered.__wrapped__ if passing else _lowered)(trees, columns))
+
+
+@functools.lru_cache(REMEMBERED)
+def _lowered(trees: tuple[Expression, ...], columns: tuple[tuple[str, pa.DataType], ...]) -> tuple[Step, ...]:
+    return tuple(map(_Lowering(dict(columns)).step, trees))
 
 
 def _label(step: Step, origin: Expression) -> None:
@@ -46,8 +59,8 @@ def _label(step: Step, origin: Expression) -> None:
 
 
 class _Lowering:
-    def __init__(self, schema: pa.Schema) -> None:
-        self._schema = schema
+    def __init__(self, column_types: dict[str, pa.DataType]) -> None:
+        self._types = column_types
         self._done: dict[Expression, Step] = {}
         self._decoded: dict[Step, Step] = {}
 
@@ -57,8 +70,7 @@ class _Lowering:
             return constant(value if isinstance(value, pa.Scalar) else literals.natural(value))
         if expression not in self._done:
             if isinstance(expression, ColumnRef):
-                position = field_index(self._schema, expression.name)
-                step = Step("column", self._schema.field(position).type, value=position)
+                step = Step("column", self._types[expression.name], value=expression.name)
             else:
                 step = self._call(expression)
             _label(step, expression)
@@ -88,7 +100,7 @@ class _Lowering:
     def _condition(self, expression: Expression) -> Step:
         return self._value(expression, frozenset({"bool"}), BOOL)
 
-    def _rule(self, op: str, *args: Expression) -> Step:
+    def _rule(self, op: Any, *args: Expression) -> Step:
         match op, *args:
             case _, a, b if op in COMPARISONS:
                 return self._comparison(op, a, b)

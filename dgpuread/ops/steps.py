@@ -2,7 +2,7 @@
 
 A step works on machine types (`types.machine_type`), and its result is null where an operand is, unless noted.
 
-    column, outside        an input: the column `value`, or the function `value` of its operands as whole columns
+    column, outside        an input: the column named `value`, or the function `value` of its operands as whole columns
     literal                the machine value `value`, or None for null
     view, decode           the same machine value under another type; the value that a dictionary's code stands for
     convert                to another machine type: an integer that fits, or the nearest float
@@ -22,7 +22,7 @@ A step works on machine types (`types.machine_type`), and its result is null whe
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -41,6 +41,7 @@ class Step:
     value: Any = None
     failure: str | None = None  # what is wrong with a row on which this step fails
     origin: object = None  # the expression to name then
+    programs: dict[Any, Any] = field(default_factory=dict)  # the kernels whose first output this is, kept for reuse
 
     def error(self) -> SchemaError:
         return SchemaError(f"cannot compute {self.origin}: {self.failure}")

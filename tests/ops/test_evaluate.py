@@ -1,9 +1,11 @@
 """Expressions against Python's exact numbers, pandas and pyarrow. Many share a kernel, since each is compiled."""
 
+import contextlib
 import datetime as dt
 import itertools
 import math
 import operator
+import random
 import re
 import uuid
 from decimal import Decimal, localcontext
@@ -376,6 +378,12 @@ def test_expressions_of_one_shape_share_one_launch_and_one_wait(rows, monkeypatc
     assert "first column" not in launches[0].source
 
 
+def test_a_remembered_kernel_serves_columns_with_and_without_nulls(device):
+    for values in (["a", "b"], ["a", None], ["b", "a"]):
+        for array in (pa.array(values).dictionary_encode(null_encoding=way) for way in ("encode", "mask")):
+            check({"s": array}, [(col("s") == "a", pc.equal(pa.array(values), "a"))], device)
+
+
 def test_member_asks_its_object_about_whole_columns(device):
     class Evens:
         def __reduce__(self):
@@ -411,6 +419,46 @@ def test_operands_that_do_not_fit_are_refused_before_any_row_is_read(expression,
         result_type(expression, schema)
 
 
+MORE_TYPES = [
+    pa.date64(),
+    pa.string_view(),
+    pa.decimal32(4, 4),
+    pa.decimal256(9, 1),
+    pa.dictionary(pa.int8(), pa.int16()),
+]
+LITERALS = [None, True, 0, -3, 10**19, 0.25, -0.0, NAN, Decimal("1.50"), Decimal("1E+3"), "b", "2001-02-03", b"a"]
+LITERALS += [dt.date(1999, 1, 1), dt.datetime(1970, 2, 3, 4), dt.timedelta(hours=5), dt.time(0, 0, 1)]
+
+
+def random_expression(rng, names, depth):
+    if not depth:
+        return col(rng.choice(names))
+    first = random_expression(rng, names, depth - 1)
+    other = rng.choice(LITERALS) if rng.random() < 0.4 else random_expression(rng, names, rng.randrange(depth))
+    binary = rng.choice(["add", "sub", "mul", "div", "floordiv", "mod", "eq", "lt", "ge", "and", "or", "fillna"])
+    return rng.choice(
+        [
+            call(binary, first, other),
+            call(binary, other, first),
+            call(rng.choice(["neg", "abs", "trunc", "not", "is_null", "len", "month"]), first),
+            call("cast", first, rng.choice(FLAT_TYPES + MORE_TYPES)),
+            call("isin", first, tuple(rng.sample(LITERALS, 2))),
+            call("where", first, col("c0"), other),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_expressions_give_the_same_on_both_devices(seed):
+    rng, table = random.Random(seed), random_table(FLAT_TYPES + MORE_TYPES, 12, seed=seed)
+    table, cases = pa.concat_tables([table[5:], table[1:5]]), []
+    while len(cases) < 100:
+        expression = random_expression(rng, table.column_names, rng.randint(1, 3))
+        with contextlib.suppress(dgr.SchemaError, dgr.UnsupportedError):
+            cases.append((expression, *computed(table, [expression], "cpu")))
+    check(table, cases, "gpu")
+
+
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_a_kernel_with_every_step_compiles_with_nvrtc(architecture, gpu):
     kinds = {
@@ -436,6 +484,6 @@ def test_a_kernel_with_every_step_compiles_with_nvrtc(architecture, gpu):
     used = steps.in_order(outputs)
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"^    (\w+(?:, \w+)*)", steps.__doc__, re.MULTILINE))))
     assert {step.op for step in used} == documented - {"outside"}
-    inputs = {step: table.columns[step.value] for step in used if step.op == "column"}
-    source = cuda.Module("expression", evaluate_gpu.Program(inputs, outputs, 0).source).source
+    inputs = {step: table[step.value].data for step in used if step.op == "column"}
+    source = cuda.Module("expression", evaluate_gpu.Program(inputs, outputs).source).source
     assert b"evaluate" in cuda.compiler.compile_cubin("expression", source, architecture)

@@ -56,7 +56,7 @@ def test_filters_have_more_forms_than_pyarrow_gives_them():
 
 @pytest.mark.parametrize("filters", ["a > 1", [("a", "~", 1)], [("a", ">")], [[]], [(1, ">", 1)], [("a", "in", "xy")]])
 def test_malformed_filters_are_refused(filters):
-    with pytest.raises((TypeError, ValueError), match="filter|name|list of values"):
+    with pytest.raises((TypeError, ValueError), match=r"filter|name|list of values"):
         from_filters(filters)
 
 
@@ -85,6 +85,7 @@ def test_a_condition_has_no_truth_value():
 def test_long_chains_and_shared_parts_stay_cheap():
     assert rows_kept(functools.reduce(operator.or_, (col("a") == value for value in range(3, 1200)))) == [2, 4]
     doubled = functools.reduce(lambda x, _: x + x, range(55), col("a"))
+    assert pickle.loads(pickle.dumps(doubled.expression)) == doubled.expression
     assert rows_kept(doubled == 2**56) == [1]
     with pytest.raises(dgr.UnsupportedError, match="nested"):
         sum(lit(1) for _ in range(200))
