@@ -11,6 +11,9 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import byref, c_uint64
 
 from dgpuread.cuda import driver
@@ -36,11 +39,25 @@ class Budget:
 
     def available(self) -> int:
         """An upper bound on what can still be allocated: other processes may hold some of it."""
+        return min(own._room() for own in (self, *_allowances.get()))
+
+    def _room(self) -> int:
         return max(0, (self.limit or driver.device_info().memory) - self.in_use)
+
+    @contextmanager
+    def allowing(self, nbytes: int) -> Iterator[None]:
+        """A block whose new buffers may hold `nbytes` at most. It binds this context, and so no other thread's work."""
+        allowance = Budget()
+        allowance.limit = max(1, nbytes)
+        token = _allowances.set((*_allowances.get(), allowance))
+        try:
+            yield
+        finally:
+            _allowances.reset(token)
 
     def change(self, nbytes: int) -> None:
         with self._lock:
-            if nbytes > 0 and nbytes > self.available():
+            if nbytes > 0 and nbytes > self._room():
                 raise self.exhausted(nbytes)
             self.in_use += nbytes
             self.peak = max(self.peak, self.in_use)
@@ -51,6 +68,7 @@ class Budget:
 
 
 budget = Budget()
+_allowances: ContextVar[tuple[Budget, ...]] = ContextVar("allowances", default=())
 
 
 class Buffer:
@@ -75,16 +93,23 @@ class Buffer:
 
 
 class _Allocation:
-    __slots__ = ("nbytes", "ptr")
+    __slots__ = ("charged", "nbytes", "ptr")
 
-    def __init__(self, ptr: int, nbytes: int) -> None:
-        self.ptr = ptr
+    def __init__(self, nbytes: int) -> None:
+        self.ptr = 0
         self.nbytes = nbytes
+        self.charged: list[Budget] = []
+
+    def refund(self) -> None:
+        while self.charged:
+            self.charged.pop().change(-self.nbytes)
 
     def __del__(self, exiting=sys.is_finalizing) -> None:  # type: ignore[no-untyped-def]
         if exiting():
             return
-        budget.change(-self.nbytes)
+        self.refund()
+        if not self.ptr:
+            return
         driver.bind()
         if POOLED:
             driver.call("cuMemFreeAsync", self.ptr, driver.STREAM)
@@ -118,16 +143,19 @@ def empty(nbytes: int) -> Buffer:
     if not nbytes:
         return Buffer(0, 0)
     driver.bind()
-    budget.change(nbytes)
+    allocation = _Allocation(nbytes)
     try:
+        for payer in (*_allowances.get(), budget):
+            payer.change(nbytes)
+            allocation.charged.append(payer)
         if POOLED:
-            ptr = driver.query("cuMemAllocFromPoolAsync", nbytes, _pool(), driver.STREAM)
+            allocation.ptr = driver.query("cuMemAllocFromPoolAsync", nbytes, _pool(), driver.STREAM)
         else:
-            ptr = driver.query("cuMemAlloc_v2", nbytes)
+            allocation.ptr = driver.query("cuMemAlloc_v2", nbytes)
     except OutOfMemoryError:
-        budget.change(-nbytes)
-        raise budget.exhausted(nbytes) from None
-    return Buffer(ptr, nbytes, _Allocation(ptr, nbytes))
+        allocation.refund()
+        raise payer.exhausted(nbytes) from None
+    return Buffer(allocation.ptr, nbytes, allocation)
 
 
 def fill(buffer: Buffer, byte: int) -> Buffer:

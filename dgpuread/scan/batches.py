@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -18,6 +19,8 @@ from dgpuread.scan.requests import run
 from dgpuread.scan.rows import Rows, bounds_of
 from dgpuread.scan.scan import Scan
 from dgpuread.table.stats import ScanStats
+
+RECOVERY = 1.02  # with each part that fits, larger ones come nearer to being tried again
 
 
 def slot_runs(scan: Scan, target: int) -> Iterator[tuple[np.ndarray, float]]:
@@ -45,31 +48,46 @@ def row_runs(scan: Scan, target: int) -> Iterator[Rows]:
 
 
 def read_in_parts(
-    scan: Scan, rows: Rows, advice: str, limited: Callable[[], AbstractContextManager] = contextlib.nullcontext
+    scan: Scan,
+    runs: Iterable[Rows],
+    advice: str,
+    limited: Callable[[], AbstractContextManager] = contextlib.nullcontext,
 ) -> Iterator[Table]:
-    """One table for `rows`, or when memory runs out those of its halves. Each attempt runs inside `limited()`."""
-    pending = [(rows, False)]
-    while pending:
-        rows, frugal = pending.pop()
-        try:
-            with limited():
-                tables = [run(scan.read(rows, frugal), scan.dataset.sources)]
-        except OutOfMemoryError as error:
-            slots = scan.extent.slots_of(rows)
-            if frugal and rows.count <= 1:
-                name = scan.dataset.names[scan.extent.files[slots[0]] if rows else 0]
-                raise OutOfMemoryError(f"{name}: {error}, even for one row of one column at a time. {advice}") from None
-            middle = int(rows.below(scan.extent.starts[slots[len(slots) // 2]])) if len(slots) > 1 else rows.count // 2
-            halves = [half for half in (rows.slice(middle, rows.count), rows.slice(0, middle)) if half] or [rows]
-            pending += [(half, len(slots) <= 1) for half in halves]
-        else:
-            yield tables.pop()  # with no name for it here, the caller alone decides how long it lives
+    """A table for each run, or when memory runs out those of its halves. Each attempt is made inside `limited()`."""
+    too_many = math.inf  # rows: what failed last is not tried again at once
+    for whole in runs:
+        pending = [(whole, False)]
+        while pending:
+            rows, frugal = pending.pop()
+            if rows.count < too_many or rows.count <= 1:
+                try:
+                    with limited():
+                        tables = [run(scan.read(rows, frugal), scan.dataset.sources)]
+                except OutOfMemoryError as error:
+                    traceback.clear_frames(error.__traceback__)  # they hold the buffers of the attempt
+                    cause, too_many = str(error), rows.count
+                else:
+                    too_many *= RECOVERY
+                    yield tables.pop()  # with no name for it here, the caller alone decides how long it lives
+                    continue
+                if frugal and rows.count <= 1:
+                    name = scan.dataset.names[scan.extent.files[scan.extent.slots_of(rows)[0]] if rows else 0]
+                    raise OutOfMemoryError(f"{name}: {cause}, even for one row of one column at a time. {advice}")
+            pending += _halves(scan, rows)
+
+
+def _halves(scan: Scan, rows: Rows) -> list[tuple[Rows, bool]]:
+    """The second half and the first, cut between row groups if there are several. Else they are to be read frugally."""
+    slots = scan.extent.slots_of(rows)
+    middle = int(rows.below(scan.extent.starts[slots[len(slots) // 2]])) if len(slots) > 1 else rows.count // 2
+    halves = [half for half in (rows.slice(middle, rows.count), rows.slice(0, middle)) if half] or [rows]
+    return [(half, len(slots) <= 1) for half in halves]
 
 
 def read_all(scan: Scan) -> Table:
     """The whole result of a scan that has been pruned."""
     advice = "Read fewer columns or rows, use iter_batches, or use read_parquet with a smaller blocksize"
-    tables = list(read_in_parts(scan, scan.rows, advice))
+    tables = list(read_in_parts(scan, [scan.rows], advice))
     if len(tables) == 1:
         return tables[0]
     stats = sum((table.scan_stats for table in tables), ScanStats())

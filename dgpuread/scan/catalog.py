@@ -35,9 +35,10 @@ class Catalog:
         return list(keys | dict.fromkeys(self.constants))
 
     def keys(self, columns: Sequence[Key] | None) -> list[Key]:
-        if isinstance(columns, str):
-            raise TypeError(f"columns is a list of names, such as [{columns!r}]")
-        return self.all_keys if columns is None else list(columns)
+        keys = self.all_keys if columns is None else list(columns)
+        if isinstance(columns, str) or not all(isinstance(key, str) or key in self.all_keys for key in keys):
+            raise TypeError(f"columns must be a list of names, not {columns!r:.200}")
+        return keys
 
     def has(self, name: str) -> bool:
         return name in self.constants or name in self.fields or any(schema.path(name) for schema in self.schemas)

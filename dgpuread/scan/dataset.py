@@ -155,6 +155,9 @@ def for_source(options: Options, source: Any, sources: Sources) -> Options:
 def dataset_of(sources: Sources, footers: Footers, footer_bytes: int, options: Options) -> Dataset:
     constants = partition_columns(sources.relative) if options.partitioning else {}
     catalog = Catalog(footers.schemas, constants, tuple(options.read_dictionary or ()), options.int96_unit)
+    for name in catalog.read_dictionary:
+        if not catalog.has(name) and not any(leaf.name == name for own in footers.schemas for leaf in own.leaves):
+            raise SchemaError(f"read_dictionary names {name!r}, which is not a column of {sources.names[0]}")
     if options.include_path_column:
         name = options.include_path_column if isinstance(options.include_path_column, str) else "path"
         if catalog.has(name):

@@ -16,7 +16,7 @@ LOCAL_WINDOW_BYTES = 256  # a header without statistics; reading on would only c
 REMOTE_WINDOW_BYTES = 1 << 20  # a round trip takes longer than these bytes do
 WINDOW_GROWTH = 16  # for a header that does not fit, since it may hold two whole values as statistics
 MAX_WINDOW_BYTES = 16 << 20
-MIN_WALKED_BYTES = 8 << 10  # a smaller chunk is cheaper to read whole
+MIN_WALKED = 4096  # bytes or values. A chunk with fewer of both is cheaper to read whole
 MAX_ROUNDS = 1 << 14
 
 
@@ -66,7 +66,7 @@ class PageMap:
         A walk ends early at a header that is damaged, or that counts the values of a `repeated` leaf and not its rows.
         What it has not reached counts as part of the last page found.
         """
-        large = self._footers.chunks["size"][chunks] >= MIN_WALKED_BYTES
+        large = np.maximum(*(self._footers.chunks[name][chunks] for name in ("size", "values"))) >= MIN_WALKED
         untried = np.flatnonzero(large & ~self._walked[chunks] & (self._counts[chunks] == 0))
         untried = untried[np.unique(chunks[untried], return_index=True)[1]]
         chunks, repeated, reach = chunks[untried], repeated[untried], reach[untried]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,20 +68,10 @@ def iter_batches(
     return _batches(_scan(source, columns, filters, device, {"storage_options": storage_options, **options}), limit)
 
 
-@contextlib.contextmanager
-def _allowing(nbytes: int) -> Iterator[None]:
-    limit = cuda.budget.limit
-    cuda.budget.limit = min(limit or math.inf, cuda.budget.in_use + max(1, nbytes))
-    try:
-        yield
-    finally:
-        cuda.budget.limit = limit
-
-
 def _batches(scan: Scan, limit: int) -> Iterator[Table]:
-    limited = functools.partial(_allowing, limit // READS_IN_LIMIT)
+    limited = functools.partial(cuda.budget.allowing, limit // READS_IN_LIMIT)
     with limited():
         run(scan.prune(), scan.dataset.sources)
     advice = f"Raise memory_limit, which is {limit:,}, or write the file with smaller pages"
-    for rows in row_runs(scan, max(1, limit // BATCHES_IN_LIMIT)) if scan.rows else [scan.rows]:
-        yield from read_in_parts(scan, rows, advice, limited)
+    runs = row_runs(scan, max(1, limit // BATCHES_IN_LIMIT)) if scan.rows else [scan.rows]
+    yield from read_in_parts(scan, runs, advice, limited)
