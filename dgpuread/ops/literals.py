@@ -182,6 +182,8 @@ def exact_raw(value: Any, kind: pa.DataType) -> Raw | None:
         return position if family(kind) == "binary" or position.decode(errors="ignore").encode() == position else None
     if position != position:
         return math.nan if family(kind) == "float" else None
+    if family(kind) == "date" and position % (ticks(kind) * types.SECONDS_A_DAY):
+        return None
     return floor if (floor := _floor(position, kind)) == position else None
 
 

@@ -75,6 +75,8 @@ def bounds(kind: pa.DataType) -> tuple[int, int]:
     kind = storage_type(kind)
     if pa.types.is_decimal(kind):
         return 1 - 10**kind.precision, 10**kind.precision - 1
+    if pa.types.is_time(kind):
+        return 0, SECONDS_A_DAY * UNITS[kind.unit] - 1
     if pa.types.is_unsigned_integer(kind) or kind == BOOL:
         return 0, 2**kind.bit_width - 1
     return -(2 ** (kind.bit_width - 1)), 2 ** (kind.bit_width - 1) - 1
