@@ -43,7 +43,8 @@ def _below(bench: Bench, case: Case, files: list[str], column: str, limit: int) 
     case.note(rows=rows, MB=stats.bytes_read / 1e6, groups_skipped=stats.row_groups_skipped, pages=stats.pages_skipped)
     del table
     if plc := cudf_peer.load(bench):
-        if (peer_rows := cudf_peer.time_read(case, files, _cudf_filter(plc, column, limit))) != rows:
+        peer_rows = cudf_peer.time_read(case, files, _cudf_filter(plc, column, limit))
+        if peer_rows != rows:
             raise AssertionError(f"cuDF kept {peer_rows:,} rows, and dgpuread {rows:,}")
     for file in {"none": [], "sample": files[:1], "all": files}[bench.check]:
         expected = _without_views(pq.read_table(file)).filter(pc.field(column) < limit)

@@ -171,8 +171,8 @@ def condition_of(expression: Expression, catalog: Catalog, rows: Rows, negated: 
     match expression:
         case Call("not", (inner,)):
             return condition_of(inner, catalog, rows, not negated)
-        case Call("and" | "or" as op, args):
-            op = {"and": "or", "or": "and"}[op] if negated else op
+        case Call(op, args) if op in ("and", "or"):
+            op = "and" if (op == "and") != negated else "or"
             parts = [condition_of(arg, catalog, rows, negated) for arg in args]
             nested = (part.parts if isinstance(part, Junction) and part.op == op else [part] for part in parts)
             return Junction(op, [part for own in nested for part in own])
@@ -196,7 +196,7 @@ def _describe(test: Test, catalog: Catalog, key: str, op: str, value: object) ->
         return
     floating = types.family(kind) == "float"
     if op == "isin":
-        values, test.on_null = exact_values(value, kind)  # type: ignore[arg-type]
+        values, test.on_null = exact_values(value, kind)
         nan = pc.is_nan(values.cast(types.FLOAT64)) if floating else None
         test.values, test.on_nan = (
             (values, None) if nan is None else (values.filter(pc.invert(nan)), nan.true_count > 0)

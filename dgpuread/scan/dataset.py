@@ -6,6 +6,7 @@ import functools
 import hashlib
 import logging
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -146,10 +147,9 @@ def open_dataset(
 
 def for_source(options: Options, source: Any, sources: Sources) -> Options:
     """As with pyarrow, the folders above a single file that is named by itself are not partitions."""
-    lone = len(sources) == 1 and not isinstance(source, list | tuple | Mapping)
-    return (
-        replace(options, partitioning=None) if lone and sources.relative[0].split("://")[-1] in str(source) else options
-    )
+    named = isinstance(source, str | os.PathLike) and len(sources) == 1
+    lone = named and sources.relative[0].rpartition("://")[2] in str(source)
+    return replace(options, partitioning=None) if lone else options
 
 
 def dataset_of(sources: Sources, footers: Footers, footer_bytes: int, options: Options) -> Dataset:

@@ -43,7 +43,7 @@ def _read_footers(sources: Sources, tail_bytes: np.ndarray | int | None) -> Step
 def _read(ranges: np.ndarray) -> Steps[np.ndarray]:
     reply = yield Request(Stage.FOOTERS, ranges)
     assert reply is not None
-    return reply.sources.read(reply.ranges)
+    return reply.read()
 
 
 def _read_tails(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from dgpuread.errors import OutOfMemoryError
 from dgpuread.ops import types
 from dgpuread.ops.dictionary import decode_dictionary
 from dgpuread.ops.dispatch import Device
@@ -24,13 +26,14 @@ from dgpuread.scan.conditions import Condition, Test
 from dgpuread.scan.extent import Extent, Stored
 from dgpuread.scan.pages import PageMap
 from dgpuread.scan.plan import whole_chunks
-from dgpuread.scan.requests import Reply, Request, Stage, Steps, host_bytes
+from dgpuread.scan.requests import Reply, Request, Stage, Steps
 from dgpuread.scan.rows import Rows, bounds_of
 from dgpuread.scan.survivors import Survivors
 from dgpuread.table.column import AnyColumn
 
 MAX_BLOOM_VALUES = 10_000  # with more, false positives alone pass nearly every row group
 DICTIONARY_SHARE = 4  # a dictionary is read ahead only if it may save this many times its own bytes
+PORTION_BYTES = 256 << 20  # of filters, dictionaries or indexes in one request
 
 DictionaryReader = Callable[[Stored, np.ndarray, Reply], tuple[AnyColumn, np.ndarray]]
 
@@ -121,54 +124,65 @@ class Pruner:
         def is_served(test: Test) -> bool:
             return test.seeks_values and test.op == "isin" and not test.on_nan and len(test.values) <= MAX_BLOOM_VALUES
 
-        for probe, data in (yield from _fetched(Stage.BLOOM_FILTERS, self._probes("bloom", is_served))):
+        def judge(probe: _Probe, reply: Reply) -> None:
+            data, kind = reply.read(), statistics.bound_type(probe.node)
             for test in probe.tests:
-                values, _ = exact_values(
-                    getattr(test.values, "storage", test.values), statistics.bound_type(probe.node)
-                )
+                values, _ = exact_values(getattr(test.values, "storage", test.values), kind)
                 found = bloom.may_contain(self._footers, probe.chunks, probe.node, data, probe.ranges["size"], values)
                 self._rule_out(test, probe.stored.slots[~found])
-        self._narrow()
+
+        yield from self._settle(Stage.BLOOM_FILTERS, self._probes("bloom", is_served), judge)
 
     def by_dictionaries(self, keys: list[Key], read: DictionaryReader, device: Device) -> Steps[None]:
         """Run the tests on the entries of chunks that are all codes. `keys` are the columns that the scan reads."""
-        if not (probes := self._probes("dictionary", lambda test: test.seeks_values)):
-            return
-        worth = self._extent.stored_bytes(keys, self._extent.slots_of(self.rows)) // DICTIONARY_SHARE
-        probes = [probe.where(probe.ranges["size"] <= worth[probe.stored.slots]) for probe in probes]
-        if not (probes := [probe for probe in probes if len(probe.ranges)]):
-            return
-        reply = yield Request(Stage.DICTIONARIES, np.concatenate([probe.ranges for probe in probes]))
-        for probe, own in zip(probes, reply.split([p.ranges for p in probes]) if reply else [], strict=False):
+
+        def judge(probe: _Probe, reply: Reply) -> None:
             key = probe.tests[0].key
-            entries, counts = read(probe.stored, whole_chunks(self._extent, probe.stored).chunks, own)
+            entries, counts = read(probe.stored, whole_chunks(self._extent, probe.stored).chunks, reply)
             table = Table.from_columns({key: conformed(decode_dictionary(entries), self._type(key), key)})
             bounds = bounds_of(counts)
-            for test in probe.tests:
-                (mask,) = evaluate(table, [test.expression])
+            for test, mask in zip(probe.tests, evaluate(table, [test.expression for test in probe.tests]), strict=True):
                 hits = Survivors(device, Rows.of([0], [table.num_rows]), true_rows(mask))
                 self._rule_out(test, probe.stored.slots[hits.within(bounds[:-1], bounds[1:]) == 0])
-        self._narrow()
+
+        if probes := self._probes("dictionary", lambda test: test.seeks_values):
+            worth = self._extent.stored_bytes(keys, self._extent.slots_of(self.rows)) // DICTIONARY_SHARE
+            probes = [probe.where(probe.ranges["size"] <= worth[probe.stored.slots]) for probe in probes]
+            yield from self._settle(Stage.DICTIONARIES, probes, judge)
 
     def by_page_index(self, page_map: PageMap) -> Steps[None]:
-        if not (probes := self._probes("column_index", lambda test: test.op not in ("endswith", "contains"))):
-            return
-        yield from page_map.read_indexes(np.concatenate([probe.chunks for probe in probes]))
-        probes = [probe.where(page_map.counts(probe.chunks) > 1) for probe in probes]
-        for probe, data in (yield from _fetched(Stage.COLUMN_INDEXES, probes)):
-            owners, pages = page_map.pages(probe.chunks)
-            counts = page_map.counts(probe.chunks)
-            bounds = page_bounds(self._footers, probe.chunks, probe.node, data, probe.ranges["size"], counts)
+        def judge(probe: _Probe, reply: Reply) -> None:
+            (owners, pages), counts = page_map.pages(probe.chunks), page_map.counts(probe.chunks)
+            bounds = page_bounds(self._footers, probe.chunks, probe.node, reply.read(), probe.ranges["size"], counts)
             starts = self._extent.starts[probe.stored.slots[owners]] + pages["first_row"]
             for test in probe.tests:
                 test.apply_bounds(bounds, self._type(test.key), starts, starts + pages["rows"])
-        self._narrow()
+
+        if probes := self._probes("column_index", lambda test: test.op not in ("endswith", "contains")):
+            yield from page_map.read_indexes(np.concatenate([probe.chunks for probe in probes]))
+            probes = [probe.where(page_map.counts(probe.chunks) > 1) for probe in probes]
+            yield from self._settle(Stage.COLUMN_INDEXES, probes, judge)
+
+    def _settle(self, stage: Stage, probes: list[_Probe], judge: Callable[[_Probe, Reply], None]) -> Steps[None]:
+        """Ask for the probes' ranges, a bounded amount at a time, and judge them."""
+        for portion in _portions(probes):
+            ranges = [probe.ranges for probe in portion]
+            if (reply := (yield Request(stage, np.concatenate(ranges)))) is None:
+                return
+            for probe, own in zip(portion, reply.split(ranges), strict=True):
+                try:
+                    judge(probe, own)
+                except OutOfMemoryError as error:  # it only means less pruning
+                    traceback.clear_frames(error.__traceback__)
+            self._narrow()
 
 
-def _fetched(stage: Stage, probes: list[_Probe]) -> Steps[list[tuple[_Probe, np.ndarray]]]:
-    """Each probe with the bytes of its ranges, from one request."""
-    if not probes or (data := (yield from host_bytes(stage, np.concatenate([p.ranges for p in probes])))) is None:
-        return []
-    return list(
-        zip(probes, np.split(data, np.cumsum([p.ranges["size"].sum() for p in probes[:-1]], dtype=int)), strict=True)
-    )
+def _portions(probes: list[_Probe]) -> Iterable[list[_Probe]]:
+    portions: dict[int, list[_Probe]] = {}
+    before = 0
+    for probe in probes:
+        sizes = before + bounds_of(probe.ranges["size"])
+        numbers, before = sizes[:-1] // PORTION_BYTES, sizes[-1]
+        for number in np.unique(numbers).tolist():
+            portions.setdefault(number, []).append(probe.where(numbers == number))
+    return portions.values()

@@ -47,6 +47,9 @@ class Reply(NamedTuple):
     sources: Sources
     ranges: np.ndarray
 
+    def read(self) -> np.ndarray:
+        return self.sources.read(self.ranges)
+
     def split(self, parts: list[np.ndarray]) -> list[Reply]:
         """A reply for each of the arrays of ranges that the request was made of."""
         return [
@@ -73,7 +76,7 @@ def host_bytes(stage: Stage, ranges: np.ndarray) -> Steps[np.ndarray | None]:
     if not len(ranges := ranges[ranges["size"] > 0]):
         return np.empty(0, np.uint8)
     reply = yield Request(stage, ranges)
-    return None if reply is None else reply.sources.read(reply.ranges)
+    return None if reply is None else reply.read()
 
 
 def counted(steps: Steps[T], counts: Counter[str]) -> Steps[T]:

@@ -6,7 +6,7 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread import col
-from dgpuread.scan import estimates
+from dgpuread.scan import estimates, pruning
 from tests.scan.files import chunk_range, events, page_range, recorded, total_bytes, write, write_events
 from tests.support import assert_same
 
@@ -62,6 +62,15 @@ def test_dictionaries_rule_out_row_groups(path, device, filters):
     assert requests["dictionaries"] == dictionaries
     assert (table.scan_stats.skipped_by_dictionaries, table.scan_stats.row_groups_read) == (2, 1)
     assert_same(table, EVENTS.filter(pc.field("tag") == "m1"))
+
+
+def test_dictionaries_are_asked_for_in_portions(path, monkeypatch):
+    monkeypatch.setattr(pruning, "PORTION_BYTES", 1)
+    scan, asked = dgr.HybridScan(path, None, col("tag") == "m1", "cpu"), []
+    while not scan.done:
+        asked += [len(scan.ranges)] * (scan.stage == "dictionaries")
+        scan.step()
+    assert (asked, scan.scan_stats.skipped_by_dictionaries) == ([1, 1, 1], 2)
 
 
 def test_no_dictionary_is_read_for_a_value_that_is_a_bound(path):
