@@ -30,7 +30,7 @@ FILE = _table("schema", "first_row_group", "row_groups", "num_rows", "footer_sta
 ROW_GROUP = _table("file", "num_rows", "first_chunk")
 CHUNK = _table("row_group", "start", "size", "uncompressed", "values", "codec", "entry_at", "entry_size")
 _EXTRA_RANGES = ("dictionary", "offset_index", "column_index", "bloom")
-EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")), "string_bytes")
+EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")))
 
 # What every read needs of a chunk. The rest is parsed from its entry when it is asked for.
 _CHUNK: Field = {3: {4: "codec", 5: "values", 6: "uncompressed", 7: "size", 9: "data_page", 11: "dictionary_page"}}
@@ -55,7 +55,6 @@ _EXTRAS = Message(
             13: Rows("page_kinds", {1: "type", 2: "encoding", 3: "count"}),
             14: "bloom_start",
             15: "bloom_size",
-            16: {1: "string_bytes"},
         },
         4: "offset_index_start",
         5: "offset_index_size",
@@ -100,8 +99,7 @@ class Footers:
     def extras(self, chunks: np.ndarray) -> np.ndarray:
         """The byte ranges that pruning can use, as EXTRAS, of size 0 where there is none or it lies outside the file.
 
-        A dictionary page is given only if it holds every value of its chunk. `string_bytes` is the size of a
-        chunk's strings once decoded, or ABSENT.
+        A dictionary page is given only if it holds every value of its chunk.
         """
         tables = self.parse_entries(_EXTRAS, chunks)
         found, extras = tables["message"], np.zeros(len(chunks), EXTRAS)
@@ -116,7 +114,6 @@ class Footers:
                 start, size = found[f"{name}_start"], found[f"{name}_size"]
             usable = (start >= len(MAGIC)) & (size > 0) & (size <= limit - start)
             extras[f"{name}_start"], extras[f"{name}_size"] = start * usable, size * usable
-        extras["string_bytes"] = np.where(_outside(found["string_bytes"], MAX_CLAIM), ABSENT, found["string_bytes"])
         return extras
 
 

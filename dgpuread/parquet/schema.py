@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from dgpuread.errors import CorruptFileError, SchemaError, UnsupportedError
 from dgpuread.parquet.format import MAGIC, Physical, Repetition
-from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Field, Message, Raw, Rows, bytes_of, changes, firsts
+from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Field, Message, Rows, bytes_of, changes, firsts
 from dgpuread.parquet.tree import Leaf, Node
 
 MAX_DEPTH = 99  # groups and the leaf below the root, of which a list takes two. Levels then fit in a byte
@@ -34,7 +34,7 @@ _ELEMENT: Field = {
     6: "converted",
     10: Choice("as"),
 }
-_SCHEMA = Message("the schema", {2: Rows("elements", Raw("element", _ELEMENT)), 7: Rows("orders", Choice("order"))})
+_SCHEMA = Message("the schema", {2: Rows("elements", _ELEMENT), 7: Rows("orders", Choice("order"))})
 
 
 @dataclass(slots=True)
@@ -52,15 +52,14 @@ class FileSchema:
         self.name, self.created_by = name, created_by
         self.int96_unit = "us" if by_spark else "ns"
         self.leaves: list[Leaf] = []
-        self._footer = _footer_without_rows(*parts)
+        self.footer = _footer_without_rows(*parts)
         self._nodes: dict[tuple[tuple[int, ...], str], list[Node]] = {}
         tables = _SCHEMA.parse(
-            np.frombuffer(self._footer, np.uint8), np.zeros(1), np.full(1, len(self._footer)), self._name
+            np.frombuffer(self.footer, np.uint8), np.zeros(1), np.full(1, len(self.footer)), self._name
         )
         self._orders = tables["orders"]["order"]
         self._sortable: list[bool] = []
-        self._elements = tables["elements"]
-        self._roots = self._build_tree(self._elements.tolist())
+        self._roots = self._build_tree(tables["elements"].tolist())
         self.names = [root.name for root in self._roots]
 
     def _name(self, _: int) -> str:
@@ -76,9 +75,9 @@ class FileSchema:
         def read(prefix: str, depth: int) -> _Element:
             if (row := next(remaining, None)) is None:
                 raise self._damaged("a group lacks some of its fields")
-            _, _, physical, length, repetition, at, size, children, converted, logical = row
+            physical, length, repetition, at, size, children, converted, logical = row
             try:
-                element = _Element(self._footer[at : at + size].decode(), repetition)
+                element = _Element(self.footer[at : at + size].decode(), repetition)
             except UnicodeDecodeError:
                 raise self._damaged("a column's name is not UTF-8") from None
             path = prefix + element.name
@@ -115,11 +114,6 @@ class FileSchema:
     def declares_order(self, leaf: Leaf) -> bool:
         """Whether the file says that the leaf's bounds follow that order."""
         return len(self._orders) == len(self.leaves) and self._orders[leaf.index] in _KNOWN_ORDERS
-
-    @cached_property
-    def elements(self) -> list[bytes]:
-        """Each SchemaElement as it is encoded."""
-        return [self._footer[at : at + size] for at, size in self._elements[["element_at", "element_size"]].tolist()]
 
     @cached_property
     def metadata(self) -> dict[bytes, bytes] | None:
@@ -178,7 +172,7 @@ class FileSchema:
     def _derive(self, read_dictionary: tuple[int, ...], int96_unit: str) -> list[Node]:
         if int96_unit not in ("s", "ms", "us", "ns"):
             raise ValueError(f'int96_unit must be "s", "ms", "us" or "ns", not {int96_unit!r}')
-        file = pa.BufferReader(MAGIC + self._footer + len(self._footer).to_bytes(4, "little") + MAGIC)
+        file = pa.BufferReader(MAGIC + self.footer + len(self.footer).to_bytes(4, "little") + MAGIC)
         try:
             reader = pq.ParquetReader()
             reader.open(

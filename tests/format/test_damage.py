@@ -1,0 +1,172 @@
+"""Particular damage, and what is said about it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pyarrow as pa
+import pytest
+
+import dgpuread as dgr
+from dgpuread.parquet.format import Codec, Encoding, Physical
+from tests.format import encoders
+from tests.format.checks import assert_holds
+from tests.format.compact import I64, varint
+from tests.format.encoders import Snappy, packed_run, plain, repeated_run
+from tests.format.writer import (
+    OPTIONAL,
+    Page,
+    data_page,
+    dictionary_page,
+    leaf,
+    list_of,
+    one_column,
+    page_of,
+    split_footer,
+    with_footer,
+    written,
+)
+
+SOUND = written(pa.table({"x": [1, 2]}))
+NUMBERS, STRINGS, NULLABLE = leaf("x"), leaf("x", Physical.BYTE_ARRAY), leaf("x", repetition=OPTIONAL)
+LISTS = list_of("x", leaf("element"))
+MOST = 2**31 - 1
+
+
+def assert_refused(file, device, tmp_path, error, message):
+    (tmp_path / "bad.parquet").write_bytes(file)
+    with pytest.raises(error, match=rf"bad\.parquet.*{message}"):
+        dgr.read_table(tmp_path / "bad.parquet", device=device)
+    assert_holds(SOUND, device, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (b"", "empty"),
+        (b"a,b\n1,2\n", "CSV"),
+        (b"name,size\n" * 100, "CSV"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n", "Git LFS pointer"),
+        (SOUND[: len(SOUND) // 2], "still being written"),
+        (b"PAR1", "still being written"),
+        (b"\x1f\x8b\x08" + bytes(50), "not a Parquet file"),
+        (SOUND[100:], "footer claims"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_is_not_parquet_is_told_for_what_it_is(device, tmp_path, file, message):
+    assert_refused(file, device, tmp_path, dgr.CorruptFileError, message)
+
+
+def test_an_encrypted_file_is_unsupported(device, tmp_path):
+    data, footer = split_footer(SOUND)
+    for file in (b"PARE" + SOUND[4:-4] + b"PARE", with_footer(data, footer | {8: {1: {}}})):
+        assert_refused(file, device, tmp_path, dgr.UnsupportedError, "encrypted")
+
+
+def compressed(stored, size, codec=Codec.SNAPPY):
+    page = data_page(b"", 2)
+    return one_column(NUMBERS, Page(page.header | {2: size}, b"", stored=stored), codec=codec)
+
+
+def codes(runs, count=2):
+    return data_page(runs, count, Encoding.RLE_DICTIONARY)
+
+
+def list_page(repetition, definition, values):
+    return data_page(plain(values), len(repetition), 0, packed_run(definition, 2), packed_run(repetition, 1))
+
+
+ENTRIES = dictionary_page(plain([5, 6]), 2)
+DAMAGED_PAGES = {
+    "too few bytes of values": one_column(NUMBERS, data_page(plain([1]), 2)),
+    "fewer rows than the footer says": one_column(NUMBERS, data_page(plain([1]), 1), rows=2, metadata={5: I64(2)}),
+    "a string past the page's end": one_column(STRINGS, data_page(plain([9]) + b"short", 1)),
+    "a negative string length": one_column(STRINGS, data_page(plain([-4, 0]), 2)),
+    "a code past the dictionary": one_column(NUMBERS, ENTRIES, codes(b"\2" + packed_run([0, 2], 2))),
+    "codes with no dictionary": one_column(NUMBERS, codes(b"\1" + packed_run([0, 1], 1))),
+    "too few codes": one_column(NUMBERS, ENTRIES, codes(b"\1" + repeated_run(1, 1, 1))),
+    "codes of 33 bits": one_column(NUMBERS, ENTRIES, codes(b"\x21" + repeated_run(0, 2, 33))),
+    "too few levels": one_column(NULLABLE, data_page(plain([1, 2]), 2, definition=repeated_run(1, 1, 1))),
+    "a level above the highest": one_column(LISTS, list_page([0, 0], [2, 3], [1, 2])),
+    "fewer lists than rows": one_column(LISTS, list_page([0, 1], [2, 2], [1, 2])),
+    "too few deltas": one_column(NUMBERS, data_page(encoders.delta([1, 9]), 3, Encoding.DELTA_BINARY_PACKED)),
+    "a prefix longer than the string before": one_column(
+        STRINGS, data_page(encoders.delta([0, 2]) + encoders.delta_lengths([b"a", b"b"]), 2, Encoding.DELTA_BYTE_ARRAY)
+    ),
+    "a Snappy copy from before the start": compressed(b"\x08\x0cabcd\x01\x05", 8),
+    "a Snappy copy from offset 0": compressed(b"\x08\x0cabcd\x01\x00", 8),
+    "a Snappy stream that is cut short": compressed(Snappy().literal(b"abcdefgh").stream()[:-1], 8),
+    "a Snappy stream that overflows": compressed(b"\x08" + Snappy().literal(b"abcd").copy(4, 60).stream()[1:], 8),
+    "an LZ4 copy from before the start": compressed(b"\x10a\x02\x00\x30abc", 8, Codec.LZ4_RAW),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGED_PAGES)
+def test_a_damaged_page_is_an_error_that_names_its_file(device, tmp_path, damage):
+    assert_refused(DAMAGED_PAGES[damage], device, tmp_path, dgr.CorruptFileError, "")
+
+
+def test_an_unknown_encoding_is_an_error(device, tmp_path):
+    assert_refused(one_column(NUMBERS, data_page(plain([1]), 1, 77)), device, tmp_path, dgr.Error, "ncoding")
+
+
+def many(column, *pages):
+    return one_column(column, *pages[:-1], *pages[-1:] * 50)
+
+
+HUGE_CLAIMS = {
+    "footer length": SOUND[:-8] + b"\xff\xff\xff\x7fPAR1",
+    "list in the footer": with_footer(b"PAR1", b"\x49\xfc" + varint(2**40) + bytes(100_000)),
+    "string in the footer": with_footer(b"PAR1", b"\x68" + varint(2**40)),
+    "fields": one_column(NUMBERS, page_of([1]), footer={2: [{4: "schema", 5: MOST}, *NUMBERS]}),
+    "rows": one_column(NUMBERS, data_page(plain([1]), 1), rows=2**39, metadata={5: I64(2**39)}),
+    "rows past the limit": one_column(NUMBERS, data_page(plain([1]), 1), rows=2**62, metadata={5: I64(2**62)}),
+    "chunk size": one_column(NUMBERS, data_page(plain([1]), 1), metadata={7: I64(2**39)}),
+    "plain values": many(NUMBERS, data_page(plain([1]), MOST)),
+    "strings": many(STRINGS, data_page(plain([0]), MOST)),
+    "fixed length": one_column(leaf("x", Physical.FIXED_LEN_BYTE_ARRAY, OPTIONAL, length=MOST), page_of([None] * 9)),
+    "dictionary entries": one_column(STRINGS, dictionary_page(plain([0]), MOST), codes(b"\0\4")),
+    "string length": one_column(STRINGS, data_page(plain([MOST]), 1)),
+    "delta lengths": one_column(STRINGS, data_page(encoders.delta([MOST] * 9), 9, Encoding.DELTA_LENGTH_BYTE_ARRAY)),
+    "delta count": one_column(STRINGS, data_page(b"\x80\1\4" + varint(MOST) + bytes(6), 1, Encoding.DELTA_BYTE_ARRAY)),
+    "list items": one_column(LISTS, data_page(b"", MOST, 0, repeated_run(2, MOST, 2), b"\2\0"), rows=1),
+    **{
+        f"{codec.name} output": compressed(varint(MOST) + b"\0a", MOST, codec)
+        for codec in (Codec.SNAPPY, Codec.LZ4_RAW, Codec.ZSTD, Codec.BROTLI)
+    },
+}
+# Real CUDA maps more address space than it uses, so on the GPU the host's share is only measured.
+READ_UNDER_A_CAP = """
+import json, pathlib, re, resource, sys, time
+import dgpuread as dgr
+
+device, sound, *paths = sys.argv[1:]
+dgr.read_table(sound, device=device)
+if device == "gpu":
+    dgr.cuda.budget.limit = 1 << 30
+else:
+    mapped = int(re.search(r"VmSize:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
+peak, seconds = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, {}
+for path in paths * 2:  # the first time round may compile kernels
+    start = time.perf_counter()
+    try:
+        dgr.read_table(path, device=device)
+    except dgr.Error:
+        seconds[pathlib.Path(path).name] = time.perf_counter() - start
+assert dgr.read_table(sound, device=device).num_rows == 2
+print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak << 10]))
+"""
+
+
+def test_a_small_file_that_claims_huge_sizes_is_refused_within_a_second_and_1_gb(device, tmp_path):
+    files = {"sound": SOUND, **HUGE_CLAIMS}
+    for name, file in files.items():
+        (tmp_path / name).write_bytes(file)
+    command = [sys.executable, "-c", READ_UNDER_A_CAP, device, *(tmp_path / name for name in files)]
+    environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
+    seconds, growth = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    assert {name for name, taken in seconds.items() if taken < 1} == set(HUGE_CLAIMS)
+    assert growth < 1 << 30
