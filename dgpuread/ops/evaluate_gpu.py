@@ -26,6 +26,8 @@ KERNELS = cuda.Module("ops/evaluate.cu")
 HEADER = cuda.Module("ops/evaluate.cuh")
 # A thread of a short kernel takes several rows, to have more loads in flight. A long one has enough in a single row.
 SHORT_KERNEL_STEPS, SHORT_KERNEL_ROWS = 40, 4
+# NVRTC's time grows with the square of a kernel's length. The parts of a long filter are alike, and share a kernel.
+LONGEST_PART = 128
 ALIGNMENT = 16  # of the widest load that a kernel makes
 
 _C_TYPES = {
@@ -102,9 +104,9 @@ class _Value:
 
 
 class Program:
-    """The source and the constants of one kernel. It serves any inputs that have bitmaps where these do."""
+    """The source and the constants of one kernel. `inputs` says which may hold nulls."""
 
-    def __init__(self, inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step]) -> None:
+    def __init__(self, inputs: Mapping[Step, bool], outputs: Sequence[Step]) -> None:
         self._steps, self._outputs = in_order(outputs, inputs), outputs
         self._words = [HEADER.constant("NO_FAILURE")]  # which the kernel overwrites
         self._arrays: dict[int, np.ndarray] = {}  # by the word that says where each lies
@@ -188,7 +190,7 @@ class Program:
             arrays = [fixed_values(members)]
         return ", ".join([*map(self._array, arrays), self._word(len(members))])
 
-    def _define(self, number: int, step: Step, inputs: Mapping[Step, DeviceColumn]) -> _Value:
+    def _define(self, number: int, step: Step, inputs: Mapping[Step, bool]) -> _Value:
         """Add the statements that give `v<number>`, its validity `k<number>`, and whether it fails, `f<number>`."""
         name, valid, fails, kind = f"v{number}", f"k{number}", f"f{number}", _c_type(step.type)
         if step.op == "literal":
@@ -201,7 +203,7 @@ class Program:
             self._statements.append(f"const bool {valid} = load_valid({self._buffer(step, 'validity')}, row);")
             if kind:
                 self._statements.append(f"const {kind} {name} = {self._load(step)};")
-            return _Value(name, kind, valid, _may_be_null(inputs[step]))
+            return _Value(name, kind, valid, inputs[step])
         args = [self._values[arg] for arg in step.args]
         if step.op == "view":
             return args[0]
@@ -293,22 +295,22 @@ class Program:
             return DeviceColumn(step.type, rows, validity, cuda.empty(8 * rows), cuda.empty(8 * (rows + 1)))
         return DeviceColumn(step.type, rows, validity, cuda.empty(item_width(step.type) * rows))
 
-    def run(self, inputs: Mapping[Step, DeviceColumn], rows: int) -> list[DeviceColumn]:
+    def run(self, inputs: Mapping[Step, DeviceColumn], rows: int) -> dict[Step, DeviceColumn]:
         """Waits for the device once, and only if a step can fail or an output is text."""
-        threads, results = HEADER.constant("THREADS"), [self._allocated(step, rows) for step in self._outputs]
-        columns, filled = {**inputs, **dict(zip(self._outputs, results, strict=True))}, self._constants.copy()
+        threads, results = HEADER.constant("THREADS"), {step: self._allocated(step, rows) for step in self._outputs}
+        columns, filled = {**inputs, **results}, self._constants.copy()
         rooms = {word: cuda.empty(HEADER.constant("PRINT_BYTES") * (rows + threads)) for word in self._rooms}
         for word, buffer in (rooms | {word: find(columns) for word, find in self._buffers.items()}).items():
             filled[word] = address(buffer)
         words = cuda.upload(filled)
         self._module.launch("evaluate", cuda.blocks_for(rows, threads * self._per_thread), threads, words, words, rows)
-        totals = [cuda.prefix_sum(c.offsets, rows, out=c.offsets).view(8 * rows) for c in results if c.offsets]
+        totals = [cuda.prefix_sum(c.offsets, rows, out=c.offsets).view(8 * rows) for c in results.values() if c.offsets]
         if not totals and not any(step.failure for step in self._steps):
             return results
         failure, *sizes = np.concatenate(cuda.download_all([words.view(0, 8), *totals])).view(np.int64)
         if failure != HEADER.constant("NO_FAILURE"):
             raise self._steps[failure].error()
-        return [_with_text(column, sizes.pop(0)) if column.offsets else column for column in results]
+        return {step: _with_text(c, sizes.pop(0)) if c.offsets else c for step, c in results.items()}
 
 
 def _may_be_null(column: DeviceColumn) -> bool:
@@ -344,11 +346,25 @@ def _relabelled(step: Step, inputs: Mapping[Step, DeviceColumn]) -> DeviceColumn
     return replace(inputs[base], type=step.type) if same else None
 
 
+def _programs(inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step]) -> list[Program]:
+    """One program, after one for each part that has to be cut off a very long expression."""
+    nullable = {step: _may_be_null(column) for step, column in inputs.items()}
+    needs: dict[Step, set[Step]] = {}
+    programs = []
+    for step in in_order(outputs, inputs):
+        needs[step] = {step}.union(*(needs[arg] for arg in step.args if arg not in nullable and step not in inputs))
+        if len(needs[step]) > LONGEST_PART and step not in outputs:
+            programs.append(Program(nullable, [step]))
+            nullable[step] = True
+    return [*programs, Program(nullable, outputs)]
+
+
 def run_on_gpu(inputs: Mapping[Step, DeviceColumn], outputs: Sequence[Step], rows: int) -> list[DeviceColumn]:
     columns = {step: column for step in outputs if (column := _relabelled(step, inputs)) is not None}
     if pending := [step for step in outputs if step not in columns]:
-        key, programs = (*pending, *map(_may_be_null, inputs.values())), pending[0].programs
-        if key not in programs:
-            programs[key] = Program(inputs, pending)
-        columns.update(zip(pending, programs[key].run(inputs, rows), strict=True))
+        key, kept = (*pending, *map(_may_be_null, inputs.values())), pending[0].programs
+        if key not in kept:
+            kept[key] = _programs(inputs, pending)
+        for program in kept[key]:
+            columns.update(program.run({**inputs, **columns}, rows))
     return [columns[step] for step in outputs]

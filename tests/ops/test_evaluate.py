@@ -22,7 +22,7 @@ import dgpuread as dgr
 from dgpuread import col, cuda, lit
 from dgpuread.ops import evaluate_gpu, steps
 from dgpuread.ops.evaluate import evaluate
-from dgpuread.ops.expressions import call
+from dgpuread.ops.expressions import call, from_filters
 from dgpuread.ops.lowering import lower
 from dgpuread.ops.types import result_type
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table
@@ -384,6 +384,14 @@ def test_a_remembered_kernel_serves_columns_with_and_without_nulls(device):
             check({"s": array}, [(col("s") == "a", pc.equal(pa.array(values), "a"))], device)
 
 
+def test_a_long_filter_is_cut_into_parts_that_share_a_kernel():
+    data = {"s": [str(i) for i in range(600)], "i": [None, *range(599)]}
+    wanted = from_filters([[("s", "==", str(i)), ("i", "<", i + i % 2 - 1)] for i in range(512)])
+    kernels = evaluate_gpu._module.cache_info().currsize
+    check(data, [(wanted, [None] + [i < 512 and i % 2 == 1 for i in range(1, 600)])], "gpu")
+    assert evaluate_gpu._module.cache_info().currsize == kernels + 2
+
+
 def test_member_asks_its_object_about_whole_columns(device):
     class Evens:
         def __reduce__(self):
@@ -484,6 +492,6 @@ def test_a_kernel_with_every_step_compiles_with_nvrtc(architecture, gpu):
     used = steps.in_order(outputs)
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"^    (\w+(?:, \w+)*)", steps.__doc__, re.MULTILINE))))
     assert {step.op for step in used} == documented - {"outside"}
-    inputs = {step: table[step.value].data for step in used if step.op == "column"}
+    inputs = {step: True for step in used if step.op == "column"}
     source = cuda.Module("expression", evaluate_gpu.Program(inputs, outputs).source).source
     assert b"evaluate" in cuda.compiler.compile_cubin("expression", source, architecture)
