@@ -13,8 +13,9 @@
 //
 // A Grammar has:
 //   first(stream)             where the first element starts
-//   skip(head, width)         an element's size from its first four bytes, or UNKNOWN if that is hard or it is invalid
-//   parse(stream, at, head)   the Element; an invalid one is `broken`
+//   skip(word, next, i, width)  the size of an element at byte i of `word`, or UNKNOWN if that is over LONGEST_SKIP,
+//                             is hard to tell, or the element is invalid
+//   parse(stream, at, head)   the Element; an invalid one is `broken`, or longer than what is left of the stream
 //   flaws(element, before)    what is amiss, given the weight before it
 //   SPACING                   the weight between Marks; with 1, they are a string's start and length
 #include "decode/pages.cuh"
@@ -24,7 +25,8 @@ constexpr int INDEX_THREADS = 256;
 constexpr u32 SEGMENT = 32;
 constexpr u32 SPAN = WARP * SEGMENT;
 constexpr u32 INDEX_TILE = INDEX_THREADS * SEGMENT;
-constexpr u32 UNKNOWN = INDEX_TILE;
+constexpr u32 UNKNOWN = 256 - SEGMENT;  // so that a position in a segment plus a skip fits a byte
+constexpr u32 LONGEST_SKIP = UNKNOWN - SEGMENT;
 
 enum Flaw : u32 { BROKEN = 1, CROSSES_FRAGMENTS = 2 };
 
@@ -105,14 +107,19 @@ DEVICE u64 weight_before(u64* weights, u32 tile, u64 own) {
     return before;
 }
 
-// A cell below INDEX_TILE is where the parse arrives. Any other is INDEX_TILE plus the position of an element at which
-// it halts, because that element needs a full parse or leaves the tile. Rows are padded to spread them over the banks.
+// An exit is the position in the tile at which a parse arrives, or HALT plus that of an element that needs a full parse.
+// A segment's exits are kept as bytes, counted from its start and with UNKNOWN for HALT. Rows are padded for the banks.
+constexpr u32 HALT = 0x8000;
+
 struct TileMaps {
     u32 words[INDEX_THREADS][SEGMENT / 4 + 1];  // each segment's bytes and the four after them
-    u16 segment_exits[INDEX_THREADS * (SEGMENT + 2)];
+    u8 segment_exits[INDEX_THREADS][SEGMENT + 4];
     u16 span_exits[INDEX_TILE];
 
-    DEVICE u16& segment_exit(u32 position) { return segment_exits[position + position / SEGMENT * 2]; }
+    DEVICE u32 segment_exit(u32 segment, u32 i) const {
+        const u32 exit = segment_exits[segment][i];
+        return segment * SEGMENT + exit + (exit < UNKNOWN ? 0 : HALT - UNKNOWN);
+    }
     DEVICE u32 head(u32 position) const {
         const u32* word = words[position / SEGMENT] + position % SEGMENT / 4;
         return __funnelshift_r(word[0], word[1], 8 * position);
@@ -121,7 +128,7 @@ struct TileMaps {
 
 template <class Grammar> DEVICE void build_maps(TileMaps& maps, const Stream& stream, u32 start, u32 length) {
     constexpr int WORDS = SEGMENT / 4 + 1;
-    const u32 first = threadIdx.x * SEGMENT, at = start + first;
+    const u32 at = start + threadIdx.x * SEGMENT;
     if (warp_id() * SPAN >= length) return;
     u32 words[WORDS + 1];
     if (at >= 3 && at + 4 * (WORDS + 1) <= stream.size) {
@@ -137,27 +144,28 @@ template <class Grammar> DEVICE void build_maps(TileMaps& maps, const Stream& st
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) words[i] = maps.words[threadIdx.x][i];
 
-    u16* exits = &maps.segment_exit(first);
-    const int room = int(length) - int(first);
+    u8* exits = maps.segment_exits[threadIdx.x];
 #pragma unroll
     for (int i = SEGMENT - 1; i >= 0; --i) {
-        const int next = i + Grammar::skip(__funnelshift_r(words[i / 4], words[i / 4 + 1], 8 * i), stream.width);
-        u32 exit = first + next;
-        if (next < int(SEGMENT)) exit = exits[next];
-        exits[i] = next >= room ? INDEX_TILE + first + i : exit;
+        u32 exit = i + Grammar::skip(words[i / 4], words[i / 4 + 1], i % 4, stream.width);
+        if (exit < SEGMENT) exit = exits[exit];
+        exits[i] = exit;
     }
     __syncwarp();
-    const u32 span = warp_id() * SPAN;
-#pragma unroll 8
-    for (int segment = WARP - 1; segment >= 0; --segment) {
-        const u32 position = span + segment * SEGMENT + lane_id(), exit = maps.segment_exit(position);
-        maps.span_exits[position] = exit < span + SPAN ? maps.span_exits[exit] : exit;
+    const u32 span_end = (warp_id() + 1) * SPAN;
+#pragma unroll
+    for (int i = WARP - 1; i >= 0; --i) {
+        const u32 segment = warp_id() * WARP + i;
+        u32 exit = maps.segment_exit(segment, lane_id());
+        if (exit < span_end) exit = maps.span_exits[exit];
+        maps.span_exits[segment * SEGMENT + lane_id()] = exit;
         __syncwarp();
     }
 }
 
 // Gives `mark` to each multiple of the spacing in [from, to), starting with number `first` of them, in steps of `step`.
 DEVICE void write_marks(Mark* marks, Mark mark, u32 to, u32 first, u32 step) {
+#pragma unroll 1
     for (u32 i = (mark.value + MARK_SPACING - 1) / MARK_SPACING + first; i * MARK_SPACING < to; i += step) marks[i] = mark;
 }
 
@@ -176,8 +184,11 @@ template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
 
     build_maps<Grammar>(maps, stream, start, length);
     __syncthreads();
-    const auto parse = [&](u32 position) { return Grammar::parse(stream, start + position, maps.head(position)); };
-    const auto follow = [&](u32 cell) { return cell < INDEX_TILE ? cell : cell - INDEX_TILE + parse(cell - INDEX_TILE).size; };
+    const auto parse = [&](u32 position) {
+        const Element element = Grammar::parse(stream, start + position, maps.head(position));
+        return element.size > stream.size - start - position ? broken_element(stream, start + position) : element;
+    };
+    const auto follow = [&](u32 exit) { return exit < HALT ? exit : exit - HALT + parse(exit - HALT).size; };
     const auto hop_to = [&](u32 position, u32 goal) {
         while (position < goal) position = follow(maps.span_exits[position]);
         return position;
@@ -202,8 +213,10 @@ template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
     const u32 span = lesser(warp_id() * SPAN, length), span_end = lesser(span + SPAN, length);
     const u32 segment = threadIdx.x * SEGMENT, segment_end = lesser(segment + SEGMENT, length);
     u32 entry = NOWHERE;
-    for (u32 position = hop_to(tile_entry, span); position < span_end; position = follow(maps.segment_exit(position)))
+    for (u32 position = hop_to(tile_entry, span); position < span_end;) {
         if (position >= segment) entry = lesser(entry, position);
+        position = follow(maps.segment_exit(position / SEGMENT, position % SEGMENT));
+    }
 
     u64 weight = 0, total;
     for (u32 position = entry; position < segment_end;) {

@@ -35,9 +35,13 @@ struct Snappy : Lz77 {
         Reader in{stream.data, stream.size};
         return in.varint() == stream.wanted ? in.at : stream.size;
     }
-    static DEVICE u32 skip(u32 head, int) {
-        const u32 tag = head & 255;
-        return tag % 4 ? 0x5320 >> tag % 4 * 4 & 7 : tag < 240 ? tag / 4 + 2 : UNKNOWN;
+    // Works on all four bytes at once, which the compiler then shares between them.
+    static DEVICE u32 skip(u32 word, u32, int i, int) {
+        constexpr u32 EACH = 0x01010101;
+        const u32 low = word & EACH, high = word >> 1 & EACH, upper = word >> 2 & 63 * EACH;
+        const u32 is_copy = (low | high) * 255, is_long = ((upper + 4 * EACH) >> 6 & EACH) * 255;
+        const u32 copy = EACH + low + 2 * high + (low & high), literal = (UNKNOWN * EACH & is_long) | ((upper + 2 * EACH) & ~is_long);
+        return __byte_perm((copy & is_copy) | (literal & ~is_copy), 0, 0x4440 + i);
     }
     static DEVICE Element parse(const Stream& stream, u32 at, u32 head) {
         const u32 kind = head % 4, upper = (head & 255) / 4;
@@ -50,7 +54,12 @@ struct Snappy : Lz77 {
             const u32 literal = kind ? 0 : lesser(number, stream.size) + 1;
             element = {1 + extra + literal, kind ? upper + 1 : literal, at + 1 + extra, literal, number};
         }
-        return element.size > stream.size - at ? broken_element(stream, at) : element;
+        return element;
+    }
+    // As much of a sound tag as `parse` takes from its head. None is shorter than two bytes.
+    static DEVICE u32 head(const Stream& stream, u32 at) {
+        const u8* tag = stream.data + at;
+        return tag[0] | tag[1] << 8 | tag[at + 2 < stream.size ? 2 : 1] << 16;
     }
 };
 
@@ -58,7 +67,11 @@ struct Lz4 : Lz77 {
     static constexpr bool PAIRS = true;  // an element is a literal and a copy
 
     static DEVICE u32 first(const Stream&) { return 0; }
-    static DEVICE u32 skip(u32 head, int) { return head % 16 == 15 || head / 16 % 16 == 15 ? UNKNOWN : head / 16 % 16 + 3; }
+    static DEVICE u32 skip(u32 word, u32, int i, int) {
+        const u32 copy = word >> 8 * i & 15, literal = word >> (8 * i + 4) & 15;
+        return greater(copy, literal) == 15 ? UNKNOWN : literal + 3;
+    }
+    static DEVICE u32 head(const Stream& stream, u32 at) { return stream.data[at]; }
     static DEVICE u64 length(Reader& in, u64 nibble) {
         for (u32 more = nibble == 15 ? 255 : 0; more == 255;) nibble += more = in.byte();
         return nibble;
@@ -80,69 +93,89 @@ struct Lz4 : Lz77 {
     }
 };
 
-KERNEL(INDEX_THREADS, 5) index_snappy(IndexPlan plan) { index_tile<Snappy>(plan); }
+KERNEL(INDEX_THREADS, 6) index_snappy(IndexPlan plan) { index_tile<Snappy>(plan); }
 KERNEL(INDEX_THREADS) index_lz4(IndexPlan plan) { index_tile<Lz4>(plan); }
 
 // A window is 32 rows of 32 output bytes. First each lane lists the pieces that make up one row. Then each lane takes
 // a column, and loads all its bytes that come from the input or from before the window. The rest are resolved row by
 // row: from the rows above, and within a row by pointer jumping.
+//
+// A byte's source is one int. From NEAR it is a position in the window, below that in earlier output, and from INPUT
+// in the input. Once loaded, a byte is below NEAR too.
+constexpr int NEAR = 256;
+constexpr int INPUT = NEAR + WINDOW;
+
+// Writes the source of each piece's column 0 to `pieces`, and returns the columns at which the pieces start.
+// `element` is the last one that this lane parsed: LZ4 lengths can be long to parse, and one can fill many windows.
+template <class Grammar>
+DEVICE u32 list_pieces(const Stream& stream, Mark mark, u32 row, u32 end, int* pieces, Element& element, u32& parsed_at) {
+    const int here = NEAR + row % WINDOW;
+    const u32 row_end = lesser(row + WARP, end);
+    u32 at = mark.at, position = mark.value, columns = 0, column = 1;
+    const auto add = [&](int source, u32 next) {
+        *pieces = source, pieces += WARP + 1;
+        columns |= column, column = 1u << next % WARP;
+    };
+    for (; row < end && position < row_end; at += element.size, position += element.weight) {
+        if (!Grammar::PAIRS || at != parsed_at) element = Grammar::parse(stream, at, Grammar::head(stream, at));
+        parsed_at = at;
+        const int literal = INPUT + element.payload + row - position, copy = here - element.offset;
+        const u32 copy_start = position + element.literal, next = position + element.weight;
+        if (!Grammar::PAIRS) add(element.literal ? literal : copy, next);
+        if (Grammar::PAIRS && element.literal && copy_start > row) add(literal, copy_start);
+        if (Grammar::PAIRS && copy_start < lesser(next, row_end)) add(copy, next);
+    }
+    if (row + WARP > end) {  // bytes past the end copy earlier ones, and are not stored
+        if (row < end) column = 1u << end % WARP;
+        add(here - (row < end ? 1 : WARP), 0);
+    }
+    return columns;
+}
+
 template <class Grammar> DEVICE void expand(const Stream& stream, u8* out, u32 begin, u32 end) {
-    constexpr int KNOWN = 1 << 30;           // a cell is a byte with this flag, or else a position in the window
-    __shared__ int pieces[WARP][WARP + 1];   // [nth][row]: a copy's offset, or ~(32 + where column 0's literal would be)
-    __shared__ __align__(16) u32 starts[WARP];  // the columns at which a row's pieces start
-    __shared__ u8 window[WINDOW];
+    __shared__ int pieces[WARP][WARP + 1];  // [nth][row]
+    __shared__ __align__(16) u32 starts[WARP];
+    __shared__ __align__(16) u8 window[WINDOW];
     const int lane = lane_id();
     Element element;
-    u32 parsed_at = NOWHERE;  // LZ4 lengths can be long to parse, and one element can fill many windows
-    Mark mark{};
-    if (begin + lane * MARK_SPACING < end) mark = stream.marks[begin / MARK_SPACING + lane];
+    u32 parsed_at = NOWHERE;
+    Mark next{};
+    if (begin + lane * WARP < end) next = stream.marks[begin / WARP + lane];
 
     for (u32 base = begin; base < end; base += WINDOW) {
-        const u32 row = base + lane * MARK_SPACING, row_end = lesser(row + MARK_SPACING, end);
-        u32 at = mark.at, position = row < end ? mark.value : end, columns = 0;
-        if (row + WINDOW < end) mark = stream.marks[(row + WINDOW) / MARK_SPACING];
-        for (int* piece = &pieces[0][lane]; position < row_end; at += element.size, position += element.weight) {
-            if (!Grammar::PAIRS || at != parsed_at) element = Grammar::parse(stream, at, load_within(stream.data, stream.size, at));
-            parsed_at = at;
-            if (Grammar::PAIRS && !element.weight) continue;
-            const u32 copy_start = position + element.literal;
-            const bool literal = element.literal && copy_start > row;
-            columns |= 1u << (greater(position, row) - row);
-            *piece = literal ? ~(WARP + element.payload + row - position) : element.offset;
-            piece += WARP + 1;
-            if (Grammar::PAIRS && literal && copy_start < row_end) {
-                columns |= 1u << (copy_start - row);
-                *piece = element.offset;
-                piece += WARP + 1;
-            }
-        }
-        starts[lane] = columns;
+        const u32 row = base + lane * WARP;
+        const Mark mark = next;
+        if (row + WINDOW < end) next = stream.marks[(row + WINDOW) / WARP];
+        starts[lane] = list_pieces<Grammar>(stream, mark, row, end, &pieces[0][lane], element, parsed_at);
         __syncwarp();
 
-        const int left = end - base - lane;
-        const u8* literals = stream.data + lane - WARP;
-        u8* const target = out + base;
+        const u8 *input = stream.data - INPUT, *earlier = out + base - NEAR;
         int cells[WARP];
 #pragma unroll
         for (int r = 0; r < WARP; ++r) {
-            cells[r] = KNOWN;
-            if (r * WARP >= left) continue;
-            const int piece = pieces[__popc(starts[r] << (WARP - 1 - lane)) - 1][r], source = r * WARP + lane - piece;
-            const u8* address = piece < 0 ? literals + ~piece : target + source;
-            cells[r] = piece < 0 || source < 0 ? KNOWN | *address : source;
+            const int source = cells[r] = pieces[__popc(starts[r] << (WARP - 1 - lane)) - 1][r] + lane;
+            const u8* address = (source < NEAR ? earlier : input) + source;
+            if (u32(source - NEAR) >= WINDOW) cells[r] = *address;
         }
 #pragma unroll
         for (int r = 0; r < WARP; ++r) {
-            int cell = cells[r];
-            if (cell < r * WARP) cell = KNOWN | window[cell];
-            while (__any_sync(ALL_LANES, cell < KNOWN)) {
-                const int other = __shfl_sync(ALL_LANES, cell, cell % WARP);
-                if (cell < KNOWN) cell = other;
+            u32 cell = cells[r];
+            if (cell - NEAR < r * WARP) cell = window[cell - NEAR];
+            while (__any_sync(ALL_LANES, cell >= NEAR)) {
+                const u32 other = __shfl_sync(ALL_LANES, cell, cell);
+                if (cell >= NEAR) cell = other;
             }
             window[r * WARP + lane] = cell;
-            if (r * WARP < left) target[r * WARP + lane] = cell;
             __syncwarp();
         }
+        if (base + WINDOW <= end && u64(out) % 16 == 0) {
+#pragma unroll
+            for (int i = 0; i < int(WINDOW) / 16; i += WARP)
+                reinterpret_cast<uint4*>(out + base)[i + lane] = reinterpret_cast<uint4*>(window)[i + lane];
+        } else {
+            for (u32 i = lane; i < lesser(WINDOW, end - base); i += WARP) out[base + i] = window[i];
+        }
+        __syncwarp();
     }
 }
 

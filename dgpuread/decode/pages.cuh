@@ -18,7 +18,7 @@ enum Encoding : u8 {
 };
 
 // Positions in a page leave a bit free for a flag, and room to look a little past the end.
-constexpr u32 MAX_PAGE_BYTES = (1u << 31) - 64;
+constexpr u32 MAX_PAGE_BYTES = (1u << 31) - 2048;
 
 // faults.py has a message for each.
 enum Fault : u8 {

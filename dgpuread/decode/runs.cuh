@@ -10,10 +10,11 @@ struct Runs {
 
     static DEVICE u32 first(const Stream&) { return 0; }
     static DEVICE u32 flaws(const Stream&, const Element&, u32) { return 0; }
-    static DEVICE u32 skip(u32 head, int width) {
-        const u32 bytes = 1 + (head >> 7 & 1), count = (head & 127 | (bytes == 2 ? head >> 1 & 0x3F80 : 0)) / 2;
-        if (!count || (head & 0x8080) == 0x8080) return UNKNOWN;
-        return bytes + (head % 2 ? count * width : (width + 7) / 8);
+    static DEVICE u32 skip(u32 word, u32 next, int i, int width) {
+        const u32 head = __funnelshift_r(word, next, 8 * i), second = head >> 8 & 255;
+        const u32 size = 1 + (head % 2 ? (head & 255) / 2 * width : (width + 7) / 8);
+        if ((head & 129) == 128 && second - 1 < 127) return size + 1;  // a repeat of 64 to 8,191
+        return (head & 255) - 2 < 126 && size <= LONGEST_SKIP ? size : UNKNOWN;
     }
     static DEVICE Element parse(const Stream& stream, u32 at, u32 head) {
         u32 payload = at + 1, count = (head & 127) / 2;

@@ -14,14 +14,15 @@ struct PlainStrings {
 
     static DEVICE u32 first(const Stream&) { return 0; }
     static DEVICE u32 flaws(const Stream&, const Element&, u32) { return 0; }
-    static DEVICE u32 skip(u32 head, int) { return lesser(head, UNKNOWN) + 4; }
-    static DEVICE Element parse(const Stream& stream, u32 at, u32 head) {
-        return u64(at) + 4 + head > stream.size ? broken_element(stream, at) : Element{head + 4, 1, at + 4};
+    static DEVICE u32 skip(u32 word, u32 next, int i, int) {
+        const u32 length = __funnelshift_r(word, next, 8 * i);
+        return length <= LONGEST_SKIP - 4 ? length + 4 : UNKNOWN;
     }
+    static DEVICE Element parse(const Stream&, u32 at, u32 head) { return {lesser(head, NOWHERE) + 4, 1, at + 4}; }
 };
 
-KERNEL(INDEX_THREADS, 5) index_runs(IndexPlan plan) { index_tile<Runs>(plan); }
-KERNEL(INDEX_THREADS, 5) index_strings(IndexPlan plan) { index_tile<PlainStrings>(plan); }
+KERNEL(INDEX_THREADS, 6) index_runs(IndexPlan plan) { index_tile<Runs>(plan); }
+KERNEL(INDEX_THREADS, 6) index_strings(IndexPlan plan) { index_tile<PlainStrings>(plan); }
 
 DEVICE Stream constant_stream(u32 count, u8 value) { return {nullptr, nullptr, 0, count, count, CONSTANT, value}; }
 

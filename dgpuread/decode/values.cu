@@ -52,6 +52,22 @@ DEVICE bool convert(const Cell& cell, const Leaf& leaf, u8* out) {
     return fits;
 }
 
+// All values share one misalignment. Every load is issued before any is used, so that they wait together.
+template <class Word, class Signed>
+DEVICE void load_all(const u8* data, const u32 (&indices)[STRIP_ITEMS], i64 (&numbers)[STRIP_ITEMS]) {
+    const int skew = u64(data) % sizeof(Word);
+    const Word* words = reinterpret_cast<const Word*>(data - skew);
+    Word low[STRIP_ITEMS] = {}, high[STRIP_ITEMS] = {};
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item) {
+        if (indices[item] != ABSENT) low[item] = words[indices[item]];
+        if (indices[item] != ABSENT && skew) high[item] = (words + indices[item])[1];
+    }
+    const int back = skew ? 8 * (sizeof(Word) - skew) : 0;
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item) numbers[item] = Signed(low[item] >> 8 * skew | high[item] << back);
+}
+
 template <class T, class Value> DEVICE void store_all(const Strip& strip, const Value (&values)[STRIP_ITEMS]) {
     T* out = reinterpret_cast<T*>(strip.leaf.data) + strip.slot(0);
 #pragma unroll
@@ -70,11 +86,8 @@ KERNEL(STRIP_THREADS) write_values(Tables tables, Work strips) {
 
     if (leaf.conversion == LITTLE_ENDIAN_INTEGER && values.form == FIXED && leaf.width <= 8) {
         i64 numbers[STRIP_ITEMS];
-#pragma unroll
-        for (int item = 0; item < STRIP_ITEMS; ++item) {
-            const u8* bytes = values.data + u64(indices[item]) * leaf.stored_width;
-            numbers[item] = indices[item] == ABSENT ? 0 : leaf.stored_width == 8 ? i64(load64(bytes)) : i32(load32(bytes));
-        }
+        if (leaf.stored_width == 8) load_all<u64, i64>(values.data, indices, numbers);
+        else load_all<u32, i32>(values.data, indices, numbers);
         if (leaf.width == 8) store_all<i64>(strip, numbers);
         if (leaf.width == 4) store_all<i32>(strip, numbers);
         if (leaf.width == 2) store_all<i16>(strip, numbers);
