@@ -44,8 +44,17 @@ class PageMap:
         pages[listed] = self._pages[places[listed]]
         return owners, pages
 
-    def _add(self, chunks: np.ndarray, pages: np.ndarray, counts: np.ndarray) -> None:
+    def _add(self, chunks: np.ndarray, owners: np.ndarray, starts: np.ndarray, first_rows: np.ndarray) -> None:
+        """A page ends where the next starts. Stated sizes are not used: parquet-go has left the headers out of them."""
+        pages, last = np.empty(len(owners), PAGE), owners != np.append(owners[1:], -1)
+        ends = (self._footers.chunks["start"][chunks] + self._footers.chunks["size"][chunks])[owners]
+        pages["start"], pages["size"] = starts, np.where(last, ends, np.roll(starts, -1)) - starts
+        pages["first_row"] = first_rows
+        pages["rows"] = np.where(last, self._footers.rows_of(chunks)[owners], np.roll(first_rows, -1)) - first_rows
+        counts = np.bincount(owners, minlength=len(chunks))
         self._firsts[chunks], self._counts[chunks] = len(self._pages) + firsts(counts), counts
+        # A page that starts no row may hold part of one, and then no page of its chunk can be left out.
+        self._counts[chunks[owners[pages["rows"] == 0]]] = 0
         self._pages = np.concatenate([self._pages, pages])
 
     def read_indexes(self, chunks: np.ndarray) -> Steps[None]:
@@ -56,9 +65,7 @@ class PageMap:
         self._indexed[chunks] = True
         if data is not None and len(data):
             pages, counts = page_locations(self._footers, chunks, data, ranges["size"])
-            self._add(chunks, pages, counts)
-            # A page that starts no row may hold part of one, and then no page of its chunk can be left out.
-            self._counts[np.repeat(chunks, counts)[pages["rows"] == 0]] = 0
+            self._add(chunks, np.repeat(np.arange(len(chunks)), counts), pages["start"], pages["first_row"])
 
     def walk_headers(self, chunks: np.ndarray, repeated: np.ndarray, reach: np.ndarray, remote: bool) -> Steps[None]:
         """Find the pages of chunks that have no index, in all of them at once, until each one's first `reach` rows.
@@ -97,12 +104,7 @@ class PageMap:
             active = np.setdiff1d(active, owners[~taken | (first_rows >= reach[owners])])
             active = active[((rows < totals) & (offsets < ends) & (windows <= MAX_WINDOW_BYTES))[active]]
         found = np.concatenate(cuts, axis=1)
-        owners, starts, first_rows = found[:, np.argsort(found[0], kind="stable")]
-        pages, last = np.empty(len(owners), PAGE), owners != np.append(owners[1:], -1)
-        pages["start"], pages["size"] = starts, np.where(last, ends[owners], np.roll(starts, -1)) - starts
-        pages["first_row"] = first_rows
-        pages["rows"] = np.where(last, totals[owners], np.roll(first_rows, -1)) - first_rows
-        self._add(chunks, pages, np.bincount(owners, minlength=len(chunks)))
+        self._add(chunks, *found[:, np.argsort(found[0], kind="stable")])
 
 
 def _sums_before(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
