@@ -86,6 +86,8 @@ def cluster(
     spill = arguments.bytes_or_none(device_memory_limit, "device_memory_limit")
     budget = arguments.bytes_or_none(device_budget, "device_budget")
     pinned = arguments.bytes_or_none(pinned_memory, "pinned_memory")
+    if not options.get("processes", True):
+        raise ValueError("workers are processes; with no cluster at all, frames are computed on this process's threads")
     if budget and spill and spill >= budget:
         raise ValueError("device_memory_limit must be below device_budget, which has to hold running tasks as well")
     spill = spill or (int(budget * SPILL_SHARE) if budget else None)
@@ -112,8 +114,6 @@ def cluster(
 
 def _seeing(gpus: str, options: dict[str, Any]) -> dict[str, Any]:
     """Options for worker processes that see only these GPUs."""
-    if not options.get("processes", True):
-        return options
     return {**options, "env": {"CUDA_VISIBLE_DEVICES": gpus, **options.get("env", {})}}
 
 

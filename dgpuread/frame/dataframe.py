@@ -85,13 +85,13 @@ class DataFrame(Rows):
         return Table.from_arrow(self.schema.empty_table(), "cpu")
 
     def __repr__(self) -> str:
-        return f"{self._title()}\n{as_text(self._empty())}"
+        return as_text(self._empty(), summary=self._summary())
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._title()}</p>{as_html(self._empty())}"
+        return as_html(self._empty(), summary=self._summary())
 
-    def _title(self) -> str:
-        return f"dgpuread.DataFrame, not computed, npartitions={self.npartitions}"
+    def _summary(self) -> str:
+        return f"dgpuread.DataFrame, not computed, columns={len(self.columns)}, npartitions={self.npartitions}"
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._view.columns)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dgpuread.ops.expressions import Call, ColumnRef, Expression, Literal
+from dgpuread.ops.expressions import ColumnRef, Expression
 from dgpuread.ops.groupby import Aggregate, GroupBy
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
 from dgpuread.ops.table import field_index
@@ -24,27 +24,23 @@ SIDES: tuple[Side, Side] = ("left", "right")
 
 def token_of(*values: Any) -> str:
     """A digest of settings, nodes and expressions that is the same in every process."""
-    calls: dict[Call, str] = {}  # an expression may share its subtrees many times over
+    return hashlib.blake2b(repr(_spelled(values)).encode(), digest_size=16).hexdigest()
 
-    def spelled(value: Any) -> Any:
-        if value is None or isinstance(value, str | int):
-            return value
-        if isinstance(value, tuple | list):
-            return [spelled(item) for item in value]
-        if isinstance(value, Node | Dataset):
-            return value.token
-        if isinstance(value, Call):
-            if value not in calls:
-                calls[value] = digest((value.op, value.args))
-            return calls[value]
-        if is_dataclass(value) and not isinstance(value, Literal):
-            return [type(value).__name__, *map(spelled, _settings(value))]
-        return pickle.dumps(value)
 
-    def digest(value: Any) -> str:
-        return hashlib.blake2b(repr(spelled(value)).encode(), digest_size=16).hexdigest()
-
-    return digest(values)
+def _spelled(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, tuple | list):
+        return [_spelled(item) for item in value]
+    if isinstance(value, Node | Dataset):
+        return value.token
+    if isinstance(value, ColumnRef):
+        return (value.name,)
+    if isinstance(value, Expression):
+        return value.digest
+    if isinstance(value, pa.Field):
+        return value.name, str(value.type), value.nullable
+    return [type(value).__name__, _spelled(_settings(value))] if is_dataclass(value) else pickle.dumps(value)
 
 
 def _settings(value: Any) -> list[Any]:
@@ -138,7 +134,7 @@ class Project(Node):
 
     @property
     def only_selects(self) -> bool:
-        return all(value == ColumnRef(name) for name, value in self.columns)
+        return all(isinstance(value, ColumnRef) and value.name == name for name, value in self.columns)
 
 
 class Extend(Project):

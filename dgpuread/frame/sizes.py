@@ -22,12 +22,19 @@ _VARIABLE_WIDTH = 32  # bytes a row, for text or lists of which nothing is known
 _DISTINCT_RESULTS = {"year": 200, "month": 12, "day": 31}
 
 
+def _always(value: float) -> Callable[[], float]:
+    return functools.partial(float, value)
+
+
+_UNKNOWN = _always(math.inf)
+
+
 @dataclass(frozen=True)
 class Values:
     """One column. Both are functions, since only a few steps ask and the footers take time to answer."""
 
     width: Callable[[], float]  # bytes a row
-    distinct: Callable[[], float] = lambda: math.inf
+    distinct: Callable[[], float] = _UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -78,10 +85,6 @@ def detached(size: Size) -> Size:
 
 def measured(size: Size, rows: int) -> Size:
     return replace(size, rows=rows, share=1, exact=True)
-
-
-def _always(value: float) -> Callable[[], float]:
-    return functools.partial(float, value)
 
 
 _known: WeakKeyDictionary[Node, Size] = WeakKeyDictionary()

@@ -188,7 +188,10 @@ def apply_function(table: Table, function: Callable[[Table], Any], schema: pa.Sc
     if result.column_names != schema.names:
         raise SchemaError(f"map_partitions gave the columns {result.column_names}, but its meta has {schema.names}")
     if result.schema.types != schema.types:
-        result = replace(result, columns=tuple(map(cast, result.columns, schema.types)))
+        try:
+            result = replace(result, columns=tuple(map(cast, result.columns, schema.types, schema.names)))
+        except SchemaError as error:
+            raise SchemaError(f"map_partitions gave other types than its meta has; pass meta=: {error}") from None
     return replace(result, schema=schema, scan_stats=table.scan_stats)
 
 

@@ -45,7 +45,9 @@ class View:
         if len(set(names)) < len(names):
             for name in names:
                 field_index(node.schema, name)
-        return cls(node, {name: ColumnRef(name) for name in names})
+        view = cls(node, {name: ColumnRef(name) for name in names})
+        vars(view)["plan"] = node  # what `plan` would find, with a pass over every column
+        return view
 
     @functools.cached_property
     def plan(self) -> Node:

@@ -1,0 +1,44 @@
+"""What the tests of frames share."""
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from dask.utils import key_split
+
+from dgpuread.frame.explain import explained
+
+ROWS = 240
+
+
+def write_parts(table, folder, count):
+    folder.mkdir(exist_ok=True)
+    for i in range(count):
+        pq.write_table(table[len(table) * i // count : len(table) * (i + 1) // count], folder / f"{i:03}.parquet")
+    return folder
+
+
+def plan_of(frame):
+    return explained(frame._planned)
+
+
+def task_names(frame):
+    return sorted(key_split(key) for key in frame.__dask_graph__())
+
+
+def assert_like_pandas(frame, expected, ordered=True):
+    """The same names and values as a pandas frame or series, whose index is ignored. Floats may differ by rounding."""
+    found = frame.to_frame() if not hasattr(frame, "columns") else frame
+    expected = expected.to_frame(found.columns[0]) if isinstance(expected, pd.Series) else expected
+    actual, wanted = found.to_arrow(), pa.Table.from_pandas(expected, preserve_index=False)
+    assert actual.schema == found.schema
+    assert actual.column_names == wanted.column_names
+    if not ordered:
+        actual, wanted = (
+            table.sort_by([(name, "ascending") for name in table.column_names]) for table in (actual, wanted)
+        )
+    for name in wanted.column_names:
+        values = wanted[name].to_pylist()
+        assert actual[name].to_pylist() == (
+            pytest.approx(values) if pa.types.is_floating(wanted[name].type) else values
+        )

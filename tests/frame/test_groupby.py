@@ -1,0 +1,66 @@
+"""Grouped aggregates in a tree and through a shuffle, against pandas."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import dgpuread as dgr
+from tests.frame.helpers import assert_like_pandas, plan_of, task_names, write_parts
+
+NAMED = {
+    **{name: ("weight", name) for name in ("sum", "mean", "min", "max", "count", "size", "var", "std")},
+    "kinds": ("qty", "nunique"),
+    "paid": ("price", "sum"),
+    "latest": ("day", "max"),
+}
+
+
+@pytest.mark.parametrize("dropna", [True, False])
+@pytest.mark.parametrize("spread", [{}, {"split_every": 2}, {"split_out": 3}])
+def test_every_function_gives_what_pandas_gives(df, pdf, dropna, spread):
+    result = df.groupby(["item", "shop"], dropna=dropna).agg(**NAMED, **spread)
+    assert result.npartitions == spread.get("split_out", 1)
+    assert_like_pandas(result, pdf.groupby(["item", "shop"], dropna=dropna).agg(**NAMED).reset_index(), ordered=False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: d.groupby("shop", sort=True).qty.sum(),
+        lambda d: d.groupby("shop", sort=True)[["qty", "weight"]].std(ddof=0),
+        lambda d: d[["shop", "item", "id"]].groupby("shop", sort=True).count(),
+        lambda d: d[["shop", "item", "id"]].groupby("shop", sort=True).mean(numeric_only=True),
+        lambda d: d.groupby("shop", sort=True).agg({"qty": "max", "id": "sum"}),
+        lambda d: d.groupby("shop", sort=True)["qty"].agg(["min", "mean"]),
+        lambda d: d.groupby("shop", sort=True)["qty"].agg(low="min"),
+        lambda d: d.groupby("shop", sort=True).agg(n=pd.NamedAgg("item", "nunique")),
+        lambda d: d.groupby([d.day.dt.year, "item"], sort=True).id.max(),
+        lambda d: d.qty.groupby(d.item, sort=True).sum(),
+    ],
+)
+def test_each_way_of_naming_aggregates_gives_the_keys_as_columns(cpu_df, pdf, case):
+    assert_like_pandas(case(cpu_df).reset_index(), case(pdf).reset_index())
+
+
+def test_results_that_pandas_would_name_by_an_index_get_flat_names(cpu_df):
+    groups = cpu_df.groupby("shop")
+    assert groups.agg({"qty": ["min", "max"], "shop": "count"}).columns == ["shop", "qty_min", "qty_max", "shop_count"]
+    assert groups.size().columns == ["shop", "size"]
+
+
+def test_few_groups_reduce_in_a_tree_and_many_go_through_a_shuffle(tmp_path):
+    rows = 200_000
+    table = pa.table({"many": np.arange(rows), "few": np.arange(rows) % 3, "text": np.array(["a", "b"] * (rows // 2))})
+    frame = dgr.read_parquet(write_parts(table, tmp_path, 8), blocksize=1, device="cpu")
+    few, many = frame.groupby(["few", "text"]).many.sum(), frame.groupby("many").few.sum()
+    assert ": tree" in plan_of(few) and len(task_names(few)) == 9
+    assert ": shuffle" in plan_of(many) and many.npartitions > 1
+    assert (len(few), len(many), many.few.sum().compute()) == (6, rows, rows - 1)
+    assert ": shuffle" in plan_of(frame.many.nunique()) and frame.many.nunique().compute() == rows
+
+
+def test_duplicates_are_found_through_a_shuffle(df, pdf):
+    for keep in ("first", "last"):
+        result = df.drop_duplicates(["shop", "qty"], keep, split_out=3)
+        assert_like_pandas(result, pdf.drop_duplicates(["shop", "qty"], keep=keep), ordered=False)

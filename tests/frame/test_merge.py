@@ -1,0 +1,162 @@
+"""Merges of frames: broadcast, shuffled, skewed, and with the small side's keys in the other's scan."""
+
+import random
+
+import dask
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import dgpuread as dgr
+from dgpuread.frame import graph
+from dgpuread.ops.join_plan import HOWS
+from tests.frame.helpers import assert_like_pandas, plan_of, task_names, write_parts
+from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table
+
+
+def frame_of(npartitions, device="cpu", **columns):
+    return dgr.from_arrow(pa.table(columns), npartitions, device=device)
+
+
+def in_one_piece(left, right, **options):
+    tables = (dgr.Table.from_arrow(frame.to_arrow(), "cpu") for frame in (left, right))
+    return next(tables).merge(next(tables), **options).to_arrow()
+
+
+@pytest.mark.parametrize("how", HOWS[:4])
+@pytest.mark.parametrize("broadcast", [None, False])
+def test_a_merge_gives_what_pandas_gives(df, pdf, how, broadcast):
+    def merged(d, **options):
+        shops = d[d.id < 9][["id", "shop", "item"]].assign(shop=lambda e: e.shop + 3)
+        return d[["id", "shop", "qty"]].merge(shops, on="shop", how=how, suffixes=("", "_shop"), **options)
+
+    assert_like_pandas(merged(df, broadcast=broadcast), merged(pdf), ordered=False)
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_any_keys_and_any_partitions_give_the_rows_of_one_piece(tmp_path, device, how):
+    for seed in range(12 if device == "cpu" else 3):
+        rng = random.Random(f"{how}{seed}")
+        pools = [random_array(kind, 6, seed=seed) for kind in rng.sample(FLAT_TYPES[:-1], rng.randint(1, 2))]
+        sides = []
+        for name in "ab":
+            rows = rng.choice([0, 3, 30, 30])
+            keys = {f"k{i}": pool.take(pa.array(rng.choices(range(6), k=rows), "int8")) for i, pool in enumerate(pools)}
+            folder = write_parts(
+                pa.table({**keys, name: np.arange(rows)}), tmp_path / f"{name}{seed}", rng.randint(1, 4)
+            )
+            sides.append(dgr.read_parquet(folder, blocksize=1, device=device))
+        options = {"how": how, "nulls_equal": rng.random() < 0.5}
+        for broadcast in (True, False):
+            result = sides[0].merge(sides[1], **options, broadcast=broadcast)
+            assert result.npartitions == len(result.__dask_keys__())
+            assert_same(result, in_one_piece(*sides, **options), ordered=False)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("int32", "int64"), ("int16", "float64"), ("timestamp[ms]", "timestamp[us]"), ("uint64", "int8")],
+)
+def test_keys_of_different_types_meet_across_a_shuffle(device, left, right):
+    values = pa.array(range(50)).cast(left)
+    a, b = frame_of(3, device, k=values), frame_of(4, device, j=values.cast(right))
+    assert len(a.merge(b, left_on="k", right_on="j", broadcast=False)) == 50
+
+
+def test_payloads_of_any_type_survive_a_shuffle(device):
+    table = random_table(FLAT_TYPES + NESTED_TYPES, 20).append_column("k", pa.array(range(20)))
+    result = dgr.from_arrow(table, 2, device=device).merge(pa.table({"k": range(20)}), broadcast=False)
+    assert_same(result.sort_values("k"), table)
+
+
+def test_no_row_is_lost_among_more_than_128_partitions():
+    a, b = frame_of(131, k=np.arange(2000), a=np.arange(2000)), frame_of(2, k=np.arange(1000, 3000))
+    result = a.merge(b, how="outer", broadcast=False)
+    assert result.npartitions == 131
+    assert len(result.__dask_graph__()) < 131 * 131 / 2
+    table = result.to_arrow().sort_by("k")
+    assert table.to_pydict() == {"k": list(range(3000)), "a": [*range(2000), *[None] * 1000]}
+
+
+def test_a_shuffle_of_several_stages_keeps_the_order_of_its_inputs(cpu_df, pdf, monkeypatch):
+    monkeypatch.setattr(graph, "WIDEST_EXCHANGE", 2)
+    result = cpu_df.repartition(npartitions=9).sort_values("qty", npartitions=7)
+    assert "regroup" in task_names(result)
+    assert_like_pandas(result, pdf.sort_values("qty", kind="stable"))
+
+
+@pytest.mark.parametrize("how", ["left", "outer", "leftanti", "leftsemi"])
+def test_a_small_side_that_is_kept_is_broadcast_and_each_of_its_rows_comes_once(device, how):
+    small, large = frame_of(2, device, k=[1, 2, 7, 7, None]), frame_of(5, device, k=[1, 3] * 20, b=range(40))
+    result = small.merge(large, how=how)
+    assert "broadcast left" in plan_of(result)
+    assert_same(result, in_one_piece(small, large, how=how), ordered=False)
+
+
+def test_footer_sizes_choose_the_strategy_and_broadcast_overrides_them(cpu_df):
+    def strategy(**options):
+        return plan_of(cpu_df[["id", "qty"]].merge(cpu_df[["id", "item", "day"]], **options)).splitlines()[0]
+
+    assert "broadcast left" in strategy()
+    assert "shuffle" in strategy(broadcast=False)
+    with dask.config.set({"dgpuread.device-memory": "10KiB"}):
+        assert "shuffle" in strategy()
+        assert "broadcast left" in strategy(broadcast=True)
+
+
+@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize("hot", [7, None])
+@pytest.mark.parametrize("skewed", ["left", "right"])
+def test_a_key_with_half_the_rows_is_spread_over_the_partitions(how, hot, skewed):
+    rows = 4000
+    lopsided = frame_of(8, k=[hot if i % 2 else i for i in range(rows)], a=range(rows))
+    even = frame_of(8, k=[None, *range(7, rows + 7)], b=range(rows + 1))
+    left, right = (lopsided, even) if skewed == "left" else (even, lopsided)
+    options = {"how": how, "nulls_equal": how in ("inner", "leftsemi")}
+    result = left.merge(right, **options, broadcast=False).persist()
+    assert_same(result, in_one_piece(left, right, **options), ordered=False)
+    assert max(len(part.compute()) for part in result.partitions) < rows / 4
+
+
+def test_a_key_may_be_hot_on_both_sides(device):
+    a, b = (frame_of(2, device, k=[0, 0, 0, 1] * 50 + [n], **{name: range(201)}) for n, name in ((2, "a"), (3, "b")))
+    counts = a.merge(b, how="outer", broadcast=False).groupby("k", sort=True).size()
+    assert counts.to_arrow()["size"].to_pylist() == [150 * 150, 50 * 50, 1, 1]
+
+
+@pytest.mark.parametrize("how", ["inner", "leftsemi", "right"])
+@pytest.mark.parametrize("broadcast", [None, False])
+def test_the_small_sides_keys_prune_the_other_sides_scan(df, tmp_path, device, how, broadcast):
+    wanted = dgr.read_parquet(write_parts(pa.table({"key": [70, 75]}), tmp_path, 1), device=device)
+    renamed = df.rename(columns={"id": "number"})
+    result = renamed.merge(wanted, how, left_on="number", right_on="key", broadcast=broadcast)
+    assert "[id] passes the range and Bloom filter of [key]" in plan_of(result)
+    table = result.compute()
+    assert sorted(table["number"].to_arrow().to_pylist()) == [70, 75]
+    assert table.scan_stats.row_groups_skipped == 3
+
+
+@pytest.mark.parametrize("how", ["left", "outer", "leftanti"])
+def test_no_keys_filter_a_side_whose_unmatched_rows_are_kept(cpu_df, how):
+    result = cpu_df.merge(pd.DataFrame({"id": [70]}), how)
+    assert "Bloom" not in plan_of(result)
+    assert len(result) == 240 - (how == "leftanti")
+
+
+@pytest.mark.parametrize("how", ["left", "right", "outer"])
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_scan_stats_count_each_side_once(cpu_df, how, broadcast):
+    left, right = cpu_df[["id", "qty"]].persist(), cpu_df[["id", "item", "day"]].persist()
+    result = left.merge(right, how, broadcast=broadcast).groupby("item").qty.sum(split_out=2).sort_values("qty")
+    assert result.compute().scan_stats == left.compute().scan_stats + right.compute().scan_stats
+
+
+def test_an_output_larger_than_the_gpu_is_reduced_piece_by_piece(memory_limit):
+    frame = frame_of(1, "gpu", k=np.zeros(400, "int64"), x=np.arange(400))
+    memory_limit(1 << 20)
+    pairs = frame.merge(frame, on="k")
+    assert pairs.x_x.sum().compute() == 400 * sum(range(400))
+    assert pairs.to_arrow().num_rows == 400 * 400
+    with pytest.raises(dgr.OutOfMemoryError):
+        pairs.compute()
