@@ -65,7 +65,7 @@ def decode_batch(
     order = np.argsort(chunks["leaf"], kind="stable")
     faults = Faults(lambda chunk: place(int(order[chunk])))
     with cuda.traced("headers"):
-        headers = page_headers.read_headers(_describe(data, chunks, order), faults)
+        headers = page_headers.read_headers(_describe(data, chunks, order, outputs), faults)
         if options.verify_checksums:
             page_headers.verify_checksums(headers, faults)
     with cuda.traced("decompress"):
@@ -89,12 +89,13 @@ def decode_batch(
     return Decoded(on_host, sizes.astype(np.int64))
 
 
-def _describe(data: cuda.Buffer, chunks: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _describe(data: cuda.Buffer, chunks: np.ndarray, order: np.ndarray, outputs: Outputs) -> np.ndarray:
     table = np.zeros(len(chunks), page_headers.KERNELS.struct("Chunk"))
     table["data"] = data.ptr + starts_of(chunks["size"])[order]
     table["values"] = chunks["slots"][order]
     for field in ("size", "leaf", "codec", "at_most"):
         table[field] = chunks[field][order]
+    table["always_compressed"] = outputs.always_compressed[table["leaf"]]
     return table
 
 

@@ -54,6 +54,11 @@ struct Reader {
         broken = true;
         return 0;
     }
+    // An LZ4 length that begins with this nibble.
+    DEVICE u64 lz4_length(u64 nibble) {
+        for (u32 more = nibble == 15 ? 255 : 0; more == 255;) nibble += more = byte();
+        return nibble;
+    }
     DEVICE i64 zigzag() {
         const u64 value = varint();
         return i64(value >> 1) ^ -i64(value & 1);

@@ -2,32 +2,52 @@
 //
 //   page = (output-size:32 (block-size:32 block)+)*        big-endian
 //
-// Like other readers we take one block to a frame, and a page whose frames do not add up as a bare block.
+// A frame has one block unless Hadoop was handed more than its buffer at once. Then only a block's sequences tell its
+// output size, so that reading is tried second. A page whose frames add up in neither way is a bare block.
 // One thread owns a page and that page's blocks. It runs twice: to count them, and to describe them.
 #include "decode/pages.cuh"
 
 DEVICE u32 load_big_endian(const u8* bytes) { return __byte_perm(load32(bytes), 0, 0x0123); }
 
-DEVICE u32 walk_frames(const Header& page, Header* blocks) {
-    u32 count = 0, at = 0, produced = 0;
-    while (page.packed_size - at >= 8) {
+// The output size of a block, whose grammar is in lz77.cu.
+DEVICE u64 measure(Reader in) {
+    u64 size = 0;
+    while (in.at < in.size) {
+        const u32 token = in.byte();
+        const u64 literal = in.lz4_length(token / 16);
+        in.skip(literal);
+        size += literal;
+        if (in.at < in.size) in.skip(2), size += in.lz4_length(token % 16) + 4;
+    }
+    return size;
+}
+
+// How many blocks the page has, or 0 if its frames do not add up.
+DEVICE u32 walk_frames(const Header& page, bool several, Header* blocks) {
+    u32 count = 0, at = 0, produced = 0, frame_left = 0;
+    while (page.packed_size - at >= (frame_left ? 4 : 8)) {
+        if (!frame_left) frame_left = load_big_endian(page.packed + at), at += 4;
         Header block = page;
-        block.body_size = load_big_endian(page.packed + at);
-        block.packed_size = load_big_endian(page.packed + at + 4);
-        at += 8;
-        if (block.packed_size > page.packed_size - at || block.body_size > page.body_size - produced) return 0;
+        block.packed_size = load_big_endian(page.packed + at);
+        at += 4;
+        if (block.packed_size > page.packed_size - at || frame_left > page.body_size - produced) return 0;
         block.packed += at, block.body += produced;
-        at += block.packed_size, produced += block.body_size;
-        if (blocks && block.body_size) blocks[count] = block;
-        count += block.body_size != 0;
+        const u64 size = several ? measure({block.packed, block.packed_size}) : frame_left;
+        if (size > frame_left) return 0;
+        block.body_size = size;
+        at += block.packed_size, produced += size, frame_left -= size;
+        if (blocks && size) blocks[count] = block;
+        count += size != 0;
     }
     return at == page.packed_size && produced == page.body_size ? count : 0;
 }
 
 KERNEL(1) split_frames(const Header* pages, u32* counts, const i64* starts, Header* blocks) {
     const Header page = pages[blockIdx.x];
-    const u32 frames = walk_frames(page, nullptr);
-    if (!blocks) counts[blockIdx.x] = greater(frames, 1u);
-    else if (frames) walk_frames(page, blocks + starts[blockIdx.x]);
+    u32 count = walk_frames(page, false, nullptr);
+    const bool several = !count;
+    if (several) count = walk_frames(page, true, nullptr);
+    if (!blocks) counts[blockIdx.x] = greater(count, 1u);
+    else if (count) walk_frames(page, several, blocks + starts[blockIdx.x]);
     else blocks[starts[blockIdx.x]] = page;
 }

@@ -13,6 +13,7 @@ struct Chunk {
     u32 leaf;
     Codec codec;
     bool at_most;  // it may hold fewer than `values`
+    bool always_compressed;  // whatever its V2 pages say
 };
 
 enum Thrift { T_STOP, T_TRUE, T_FALSE, T_BYTE, T_I16, T_I32, T_I64, T_DOUBLE, T_BINARY, T_LIST, T_SET, T_MAP, T_STRUCT };
@@ -93,7 +94,7 @@ DEVICE void bypass_single_literal(Header& header) {
 }
 
 // Whether the page's sizes agree with each other. Snappy cannot expand more than 22 times, nor LZ4 more than 255.
-DEVICE bool describe(const Fields& page, const Fields& inner, Header& header) {
+DEVICE bool describe(const Fields& page, const Fields& inner, bool always_compressed, Header& header) {
     const bool v2 = header.type == DATA_PAGE_V2;
     header.count = inner.value[1];
     header.encoding = as_encoding(inner.value[v2 ? 4 : 2]);
@@ -108,7 +109,7 @@ DEVICE bool describe(const Fields& page, const Fields& inner, Header& header) {
     header.packed = header.stored + levels;
     header.packed_size = header.stored_size - levels;
     header.body_size = page.value[2] - levels;
-    if (header.codec == UNCOMPRESSED || (v2 && inner.value[7] == 0)) {
+    if (header.codec == UNCOMPRESSED || (v2 && inner.value[7] == 0 && !always_compressed)) {
         header.codec = UNCOMPRESSED;
         header.body_size = header.packed_size;
     }
@@ -142,7 +143,7 @@ KERNEL(1) walk_headers(const Chunk* chunks, u32* page_counts, Header* headers, u
         header.chunk = index;
         header.leaf = chunk.leaf;
         header.dictionary = dictionary;
-        if (!describe(page, inner, header)) return report(faults, index, BAD_PAGE_SIZE);
+        if (!describe(page, inner, chunk.always_compressed, header)) return report(faults, index, BAD_PAGE_SIZE);
         if (header.type != DICTIONARY_PAGE) values += header.count;
         else if (dictionary >= 0) return report(faults, index, BAD_DICTIONARY);
         else dictionary = chunk.first_page + pages;

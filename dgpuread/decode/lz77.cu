@@ -72,13 +72,9 @@ struct Lz4 : Lz77 {
         return greater(copy, literal) == 15 ? UNKNOWN : literal + 3;
     }
     static DEVICE u32 head(const Stream& stream, u32 at) { return stream.data[at]; }
-    static DEVICE u64 length(Reader& in, u64 nibble) {
-        for (u32 more = nibble == 15 ? 255 : 0; more == 255;) nibble += more = in.byte();
-        return nibble;
-    }
     static DEVICE Element parse(const Stream& stream, u32 at, u32 head) {
         Reader in{stream.data, stream.size, at + 1};
-        const u64 literal = length(in, head / 16 % 16);
+        const u64 literal = in.lz4_length(head / 16 % 16);
         const u32 payload = in.at;
         in.skip(literal);
         u64 weight = literal;
@@ -86,7 +82,7 @@ struct Lz4 : Lz77 {
         if (in.at < in.size) {
             offset = in.byte();
             offset |= in.byte() << 8;
-            weight += length(in, head % 16) + 4;
+            weight += in.lz4_length(head % 16) + 4;
         }
         if (in.broken) return broken_element(stream, at);
         return {u32(in.at - at), u32(lesser<u64>(weight, ~0u)), payload, u32(literal), offset};

@@ -69,6 +69,7 @@ class Outputs:
     def __init__(self, nodes: Sequence[Node], capacities: np.ndarray) -> None:
         self.nodes = [leaf for node in nodes for leaf in node.leaves()]
         self.capacities = capacities
+        self.always_compressed = np.array([node.leaf and node.leaf.always_compressed for node in self.nodes], bool)
         nested = [leaf is not node for node in nodes for leaf in node.leaves()]
         self._buffers: list[list[cuda.Buffer | None]] = []
         described = map(self._allocate, self.nodes, capacities.tolist(), nested)

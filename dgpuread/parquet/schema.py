@@ -70,7 +70,7 @@ class FileSchema:
 
     def _build_tree(self, rows: list[tuple[int, ...]]) -> list[_Element]:
         """The root's children, from the elements in depth-first order."""
-        remaining = iter(rows)
+        remaining, always_compressed = iter(rows), self.written_before("parquet-cpp", (2, 0, 0))
 
         def read(prefix: str, depth: int) -> _Element:
             if (row := next(remaining, None)) is None:
@@ -93,7 +93,7 @@ class FileSchema:
                 raise self._damaged(
                     f"column {path!r} has an unknown type, or a length outside 1 to {MAX_FIXED_BYTES:,}"
                 )
-            element.leaf = Leaf(len(self.leaves), path, Physical(physical), length * fixed)
+            element.leaf = Leaf(len(self.leaves), path, Physical(physical), length * fixed, always_compressed)
             self.leaves.append(element.leaf)
             self._sortable.append(
                 converted != _INTERVAL and logical <= _LAST_ORDERED_TYPE and physical != Physical.INT96
@@ -184,7 +184,7 @@ class FileSchema:
             schema = reader.schema_arrow
             self._metadata = schema.metadata
             return [_node(root, arrow, 0, 0) for root, arrow in zip(self._roots, schema, strict=True)]
-        except (pa.ArrowException, OSError, ValueError) as error:
+        except (pa.ArrowException, OSError, ValueError, IndexError) as error:
             raise self._damaged(error) from None
 
 
@@ -205,9 +205,11 @@ def _node(element: _Element, arrow: pa.Field, definition: int, repetition: int) 
 
 def _value(element: _Element, arrow: pa.Field, definition: int, repetition: int) -> Node:
     """The Node for one occurrence of an element, given its own levels."""
-    if element.leaf:
-        return Node(arrow, definition, repetition, (), element.leaf)
     kind = _storage(arrow)
+    if element.leaf:
+        if kind.num_fields:
+            raise ValueError(f"column {element.leaf.name!r} cannot have the type {kind}")
+        return Node(arrow, definition, repetition, (), element.leaf)
     if pa.types.is_struct(kind):
         pairs = zip(element.children, kind, strict=True)
         return Node(arrow, definition, repetition, tuple(_node(*pair, definition, repetition) for pair in pairs))
@@ -222,7 +224,7 @@ def _only_wraps_item(repeated: _Element, list_name: str, item_name: str) -> bool
     if len(repeated.children) != 1:
         return False
     inner = repeated.children[0]
-    if inner.name != repeated.name:
+    if (inner.name == item_name) != (repeated.name == item_name):  # pyarrow names the item after the one it took
         return inner.name == item_name
     return inner.repetition != Repetition.REPEATED and repeated.name not in ("array", f"{list_name}_tuple")
 

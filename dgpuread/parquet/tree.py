@@ -18,6 +18,7 @@ class Leaf:
     name: str  # the dotted path
     physical: Physical
     type_length: int  # of a FIXED_LEN_BYTE_ARRAY
+    always_compressed: bool = False  # early Arrow compressed the V2 pages that it marked as not compressed
 
 
 @dataclass(frozen=True)

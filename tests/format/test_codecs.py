@@ -100,6 +100,15 @@ def test_hadoop_lz4_has_any_number_of_blocks(device, block):
     assert_expands(device, Codec.LZ4, (encoders.hadoop_lz4(data, block), data), (encoders.hadoop_lz4(b"a", 9), b"a"))
 
 
+def test_a_hadoop_frame_may_hold_several_blocks():
+    data = compressible(150_000)
+    blocks = [encoders.hadoop_lz4(data[start : start + 40_000], 40_000)[4:] for start in range(0, len(data), 40_000)]
+    stream = encoders.hadoop_lz4(b"levels", 9) + len(data).to_bytes(4, "big") + b"".join(blocks)
+    assert_expands("gpu", Codec.LZ4, (stream, b"levels" + data))
+    with pytest.raises(dgr.CorruptFileError):  # pyarrow takes one block to a frame
+        assert_expands("cpu", Codec.LZ4, (stream, b"levels" + data))
+
+
 @pytest.mark.parametrize("codec", [Codec.LZ4, Codec.LZ4_RAW])
 def test_a_bare_lz4_block_has_literals_and_copies_of_any_length(device, codec):
     outputs = [compressible(150_000), bytes(200_000), noise(70_000), b"a", noise(15), noise(270) * 2]

@@ -51,7 +51,7 @@ def assert_refused(file, device, tmp_path, error, message):
         (SOUND[: len(SOUND) // 2], "still being written"),
         (b"PAR1", "still being written"),
         (b"\x1f\x8b\x08" + bytes(50), "not a Parquet file"),
-        (SOUND[100:], "footer claims"),
+        (SOUND[-100:], "footer claims"),
     ],
     ids=range(8),
 )

@@ -14,6 +14,7 @@ from tests.format.writer import (
     OPTIONAL,
     Chunk,
     Page,
+    compress,
     data_page,
     dictionary_page,
     leaf,
@@ -40,6 +41,13 @@ def test_each_v2_page_says_whether_it_is_compressed(device, codec):
     flags = [True, False, None, False]
     pages = [page_of(part, version=2, compressed=flag) for part, flag in zip(parts, flags, strict=True)]
     assert_holds(one_column(NUMBERS, *pages, codec=codec), device, [value for part in parts for value in part])
+
+
+def test_early_arrow_compressed_the_v2_pages_that_it_marked_as_not(device):
+    page = page_of([7] * 50, version=2, compressed=False)
+    page.stored = compress(page.body, Codec.SNAPPY)
+    file = one_column(NUMBERS, page, codec=Codec.SNAPPY, footer={6: "parquet-cpp version 1.5.1-SNAPSHOT"})
+    assert_holds(file, device, [7] * 50)
 
 
 @pytest.mark.parametrize("codec", [Codec.UNCOMPRESSED, Codec.SNAPPY, Codec.ZSTD])
@@ -185,13 +193,15 @@ def test_delta_strings_follow_their_last_used_miniblock(device, encoding, encode
     assert_holds(one_column(STRINGS, *pages), device, [value for part in parts for value in part])
 
 
-def test_bit_packed_levels_start_at_a_bytes_highest_bit(device):
+def test_bit_packed_levels_start_at_a_bytes_highest_bit():
     repetition, definition = [0, 1, 1, 0, 0, 0, 1, 0, 0], [3, 2, 3, 0, 1, 3, 3, 2, 3]
     levels = encoders.bits_from_the_top(repetition, 1) + encoders.bits_from_the_top(definition, 2)
     page = data_page(levels + plain([1, 2, 3, 4, 5]), 9)
     page.header[5] |= {3: Encoding.BIT_PACKED, 4: Encoding.BIT_PACKED}
     file = one_column(list_of("x", leaf("element", repetition=OPTIONAL)), page, rows=6)
-    assert_holds(file, device, [[1, None, 2], None, [], [3, 4], [None], [5]])
+    assert_holds(file, "gpu", [[1, None, 2], None, [], [3, 4], [None], [5]])
+    with pytest.raises(dgr.UnsupportedError, match="BIT_PACKED"):  # pyarrow starts at the lowest
+        read(file, "cpu")
 
 
 def test_one_list_may_fill_whole_pages(device):

@@ -68,7 +68,14 @@ def test_every_encoding_survives_every_codec(device, codec, version):
     assert_same(read(recompressed(file, codec), device), table)
 
 
-@pytest.mark.parametrize("options", [{"store_schema": False}, {"version": "1.0"}, {"use_compliant_nested_type": False}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"store_schema": False},
+        {"version": "1.0", "coerce_timestamps": "us", "allow_truncated_timestamps": True},
+        {"use_compliant_nested_type": False},
+    ],
+)
 def test_types_are_pyarrows_in_older_forms_of_the_file(device, every_type, options):
     assert_reads_as_pyarrow(written(every_type, **options), device)
 
@@ -157,6 +164,12 @@ def test_a_categorical_keeps_its_categories_in_order(device):
     column = pa.DictionaryArray.from_arrays(pa.array([2, None, 0, 2], pa.int8()), ["z", "unused", "a"], ordered=True)
     result = read(written(pa.table({"x": column}), row_group_size=2), device)["x"]
     assert result.combine_chunks().equals(column)
+
+
+def test_row_groups_may_have_more_categories_between_them_than_their_codes_can_number(device):
+    codes = pa.array([*range(100), None], pa.int8())
+    parts = [pa.DictionaryArray.from_arrays(codes, [f"{part}{i}" for i in range(100)]) for part in "abc"]
+    assert_reads_as_pyarrow(written(pa.table({"x": pa.chunked_array(parts)}), row_group_size=101), device)
 
 
 @pytest.mark.parametrize("encoding", ["DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"])
