@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests import emulator
+from tests import emulator, launches
 
 
 def _has_real_gpu():
@@ -18,6 +18,10 @@ def _has_real_gpu():
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if emulator.active() or not _has_real_gpu():
     emulator.install()
+
+
+def pytest_configure(config):
+    launches.log(config)
 
 
 def pytest_report_header():

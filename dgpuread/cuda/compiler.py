@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import logging
 import os
@@ -24,7 +23,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("DGPUREAD_CACHE_DIR") or default)
 
 
-@functools.cache
 def missing_reason() -> str | None:
     """None when NVRTC is there, and otherwise a message with the command that installs it."""
     try:

@@ -59,7 +59,6 @@ def _image(name, source):
 
 def _replace_compiler(compiler):
     compiler.image = _image
-    compiler.missing_reason = lambda: None
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
