@@ -62,7 +62,7 @@ def _through(step: Step, tables: Iterator[Table]) -> Iterator[Table]:
 
 def _handed_on(result: Table | Iterator[Table]) -> Iterator[Table]:
     """An iterator that keeps no hold on a table that it has given, so that the next step's end frees it."""
-    return iter([None, result].pop, None) if isinstance(result, Table) else result  # type: ignore[arg-type]
+    return iter([None, result].pop, None) if isinstance(result, Table) else result
 
 
 def whole(tables: Sequence[Table]) -> Table:

@@ -51,7 +51,7 @@ def key_condition(source: Table | BuiltSide, join: JoinPlan, side: Side, names: 
 
 def stats_of(value: Table | BuiltSide | list[Parcel]) -> ScanStats:
     if isinstance(value, list):
-        return sum((rows.scan_stats for rows, *_ in value), ScanStats())
+        return sum((rows.scan_stats for rows, *_ in value if rows is not None), ScanStats())
     return (value if isinstance(value, Table) else value.table).scan_stats
 
 

@@ -1,10 +1,12 @@
 """Frames as Dask collections, on the local schedulers."""
 
 import pickle
+import re
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import dask
 import pyarrow as pa
@@ -14,6 +16,7 @@ from dask.tokenize import tokenize
 
 import dgpuread as dgr
 from dgpuread.frame import lower, running
+from dgpuread.ops.expressions import Operators
 from tests.frame.helpers import ROWS, task_names
 from tests.support import assert_same
 
@@ -58,7 +61,7 @@ def test_a_token_follows_the_files_and_the_query(tmp_path, cpu_df):
 
 def test_tasks_have_readable_names(cpu_df):
     result = cpu_df.merge(cpu_df[["id"]], broadcast=False).groupby("shop").size()
-    assert {"read-parquet-split", "hot-keys", "split-shuffle", "shuffle-merge-aggregate"} & set(task_names(result))
+    assert {"read-parquet", "hot-keys", "split-shuffle", "shuffle-merge-aggregate"} <= set(task_names(result))
     assert all(name.replace("-", "").isalpha() and len(name) < 50 for name in task_names(result))
 
 
@@ -120,7 +123,12 @@ def test_importing_the_package_does_not_import_dask():
     subprocess.run([sys.executable, "-c", f"{script}; assert 'distributed' not in sys.modules"], check=True)
 
 
-def test_every_public_name_exists():
+def test_the_reference_has_every_public_name():
+    text = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    inherited = {*dir(Operators), "from_columns", "columns"}  # docs/expressions.md has the first, and the rest are ours
+    members = [name for kind in (dgr.DataFrame, dgr.Series, dgr.Table, dgr.Column) for name in dir(kind)]
+    names = {*dgr.__all__, *(name for name in members if not name.startswith("_") and name not in inherited)}
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
     assert all(getattr(dgr, name) is not None for name in dgr.__all__)
     with pytest.raises(AttributeError, match="nope"):
         dgr.nope  # noqa: B018
