@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dgpuread import cuda
 from dgpuread.errors import UnsupportedError
@@ -106,12 +107,12 @@ class HostColumn:
 
 
 class _TooLarge(Exception):
-    """These rows overflow 32-bit offsets."""
+    """These rows overflow 32-bit offsets, or a dictionary's index type."""
 
 
 @cuda.finishing()
 def to_host(column: DeviceColumn) -> pa.ChunkedArray:
-    """The column as Arrow, in one chunk unless its type has 32-bit offsets that would overflow."""
+    """The column as Arrow, in one chunk unless its type's offsets or dictionary indices would overflow."""
     return as_arrow(download_column(column))
 
 
@@ -157,9 +158,8 @@ def _storage_rows(column: HostColumn, kind: pa.DataType, start: int, stop: int) 
         case Layout.STRUCT:
             return build(kind, children=[_rows(child, start, stop) for child in column.children])
         case Layout.DICTIONARY:
-            codes = build(pa.int32(), column.data[4 * start : 4 * stop]).cast(kind.index_type)
-            values = _rows(column.children[0], 0, column.children[0].length)
-            return pa.DictionaryArray.from_arrays(codes, values, ordered=kind.ordered, safe=False)
+            codes = build(pa.int32(), column.data[4 * start : 4 * stop])
+            return _dictionary(kind, codes, _rows(column.children[0], 0, column.children[0].length))
         case Layout.FIXED:
             width = item_width(kind)
             values = column.data[start * width : stop * width]
@@ -184,6 +184,16 @@ def _storage_rows(column: HostColumn, kind: pa.DataType, start: int, stop: int) 
     if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
         return build(kind, offsets[:-1], np.diff(offsets), children=[items])
     return build(kind, offsets, children=[items])
+
+
+def _dictionary(kind: pa.DataType, codes: pa.Array, values: pa.Array) -> pa.Array:
+    most = np.iinfo(str(kind.index_type)).max + 1
+    if len(values) > most:  # dictionaries that each fitted the index type were merged
+        used = codes.drop_null().unique().sort()
+        if len(used) > most:
+            raise _TooLarge
+        codes, values = pc.index_in(codes, used), values.take(used)
+    return pa.DictionaryArray.from_arrays(codes.cast(kind.index_type), values, ordered=kind.ordered, safe=False)
 
 
 _HAS_LARGE_OFFSETS = (

@@ -66,7 +66,7 @@ def test_views_are_gathered(device, kind):
     assert_same(taken, pa.concat_tables([source[8:], source[:1], source[8:]]))
 
 
-def test_a_result_that_overflows_its_type_comes_in_chunks(device="cpu"):
+def test_a_result_that_overflows_its_type_comes_in_chunks(device):
     kind = pa.dictionary(pa.int8(), pa.string())
     parts = [pa.table({"a": pa.array(map(str, range(i, i + 100)), kind)}) for i in (0, 100)]
     taken = take(concat([dgr.Table.from_arrow(part, device) for part in parts]), column(range(199, -1, -1), device))

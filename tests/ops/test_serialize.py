@@ -46,6 +46,7 @@ def test_a_slice_travels_without_the_rows_that_it_was_cut_from():
     assert len(pickle.dumps(dgr.Table.from_arrow(numbers("cpu").to_arrow()[5:9], "cpu"))) < 2000
 
 
+@pytest.mark.unsanitized
 def test_a_gpu_table_lands_on_the_cpu_in_a_process_with_no_gpu():
     script = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer), sys.stdout.buffer)"
     sent, environment = pickle.dumps(dgr.Table.from_arrow(SOURCE, "gpu")), emulator.environment_without_gpu()
