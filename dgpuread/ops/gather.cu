@@ -6,7 +6,7 @@
 // The sources are only read.
 #include "ops/spans.cuh"
 
-// Output row i is source row first + indices[i], or first + i with no indices. A null or negative index gives a null.
+// Output row i is source row indices[i], or first + i with no indices. A null or negative index gives a null.
 struct Selection {
     const u8* indices;
     const u32* validity;
@@ -37,55 +37,45 @@ struct SpanMove {
     i64 pieces;
 };
 
-constexpr i64 NO_ROW = -1;
-
-DEVICE i64 source_row(const Selection& rows, i64 row) {
-    if (row >= rows.length || !is_valid(rows.validity, row)) return NO_ROW;
-    if (!rows.indices) return rows.first + row;
-    const i64 index = rows.width == 4 ? reinterpret_cast<const i32*>(rows.indices)[row]
-                                      : reinterpret_cast<const i64*>(rows.indices)[row];
-    return index < 0 ? NO_ROW : rows.first + index;
-}
-
-DEVICE Span source_span(const i64* offsets, i64 row) {
-    return row == NO_ROW ? Span{0, 0} : Span{offsets[row], offsets[row + 1] - offsets[row]};
+// Negative for a null.
+DEVICE void source_rows(const Selection& rows, i64 tile, i64 (&sources)[ITEMS]) {
+    tile_rows(tile, rows.length, sources);
+    drop_nulls(rows.validity, sources);
+    if (rows.indices) load_integers(rows.indices, rows.width, sources, sources);
+    else FOR_ITEMS sources[item] += sources[item] < 0 ? 0 : rows.first;
 }
 
 template <class T> DEVICE void move_values(const Move& move, const i64 (&sources)[ITEMS], i64 first, i64 length) {
-    const T* data = reinterpret_cast<const T*>(move.data);
-    T* out = reinterpret_cast<T*>(move.out_data);
 #pragma unroll 1
     for (int unit = 0; unit < move.units; ++unit) {
-        T values[ITEMS] = {};
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item)
-            if (sources[item] != NO_ROW) values[item] = data[sources[item] * move.units + unit];
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item)
-            if (first + item * WARP < length) out[(first + item * WARP) * move.units + unit] = values[item];
+        i64 places[ITEMS];
+        T values[ITEMS];
+        FOR_ITEMS places[item] = sources[item] * move.units;
+        load_items(reinterpret_cast<const T*>(move.data) + unit, places, values);
+        T* out = reinterpret_cast<T*>(move.out_data) + unit;
+        FOR_ITEMS if (first + item * WARP < length) out[(first + item * WARP) * move.units] = values[item];
     }
 }
 
 KERNEL(THREADS, 4) gather_rows(Selection rows, const Move* moves, int count) {
     const i64 first = i64(blockIdx.x) * TILE + place_in_tile(0);
     i64 sources[ITEMS];
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) sources[item] = source_row(rows, first + item * WARP);
+    source_rows(rows, blockIdx.x, sources);
     for (int column = 0; column < count; ++column) {
         const Move move = moves[column];
         if (move.out_validity) {
-#pragma unroll
-            for (int item = 0; item < ITEMS; ++item) {
-                const i64 row = first + item * WARP, source = sources[item];
-                const u32 word = __ballot_sync(ALL_LANES, source != NO_ROW && is_valid(move.validity, source));
-                if (lane_id() == 0 && row < rows.length) move.out_validity[row / WARP] = word;
+            i64 valid[ITEMS];
+            FOR_ITEMS valid[item] = sources[item];
+            drop_nulls(move.validity, valid);
+            FOR_ITEMS {
+                const u32 word = __ballot_sync(ALL_LANES, valid[item] >= 0);
+                if (lane_id() == 0 && first + item * WARP < rows.length) move.out_validity[first / WARP + item] = word;
             }
         }
         if (move.offsets) {
-            i64 sum = 0;
-#pragma unroll
-            for (int item = 0; item < ITEMS; ++item) sum += source_span(move.offsets, sources[item]).length;
-            store_block_sum(sum, move.tile_totals + blockIdx.x);
+            Span spans[ITEMS];
+            load_spans(move.offsets, sources, spans);
+            store_total_length(spans, move.tile_totals + blockIdx.x);
         } else if (move.unit == 8) move_values<u64>(move, sources, first, rows.length);
         else if (move.unit == 4) move_values<u32>(move, sources, first, rows.length);
         else if (move.unit == 16) move_values<uint4>(move, sources, first, rows.length);
@@ -95,25 +85,20 @@ KERNEL(THREADS, 4) gather_rows(Selection rows, const Move* moves, int count) {
 }
 
 // The grid has a row of blocks for each column. Its tiles cover one row more than the output, for the last offset.
-KERNEL(THREADS, 6) gather_spans(Selection rows, const SpanMove* moves, i64 tiles) {
+KERNEL(THREADS, 5) gather_spans(Selection rows, const SpanMove* moves, i64 tiles) {
     __shared__ PieceMap map;
     const SpanMove move = moves[blockIdx.y];
     if (blockIdx.x >= move.pieces) return;
     const Piece piece = find_piece(move.tile_starts, tiles, blockIdx.x);
     const i64 first = piece.tile * TILE + place_in_tile(0);
     Span spans[ITEMS];
-    i64 offsets[ITEMS];
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-        spans[item] = source_span(move.offsets, source_row(rows, first + item * WARP));
-        offsets[item] = spans[item].length;
-    }
-    tile_exclusive_sum(offsets);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item)
+    i64 sources[ITEMS], offsets[ITEMS];
+    source_rows(rows, piece.tile, sources);
+    load_spans(move.offsets, sources, spans);
+    map.fill(piece, spans, offsets);
+    FOR_ITEMS
         if (piece.opens_tile && first + item * WARP <= rows.length)
             move.out_offsets[first + item * WARP] = piece.tile_start + offsets[item];
-    map.fill(piece, spans, offsets);
     if (move.out_items) {
         for (int at = threadIdx.x; at < piece.size; at += THREADS)
             move.out_items[piece.start + at] = map.shifts[map.row_at(at)] + at;

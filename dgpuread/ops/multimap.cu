@@ -12,7 +12,7 @@
 // - Finding only reads the map, and a thread writes the cells of its own rows. So many streams may find at once.
 // - Ranks come from atomicAdd on the key's counter, so no two rows of a key get the same one, and in `fill_groups` each
 //   row writes the one cell that its key's start and its rank name.
-#include "ops/spans.cuh"
+#include "ops/tiles.cuh"
 
 constexpr u32 NO_ROW = ~0u;  // -1 as an int32. Slots start as all ones
 constexpr u64 NO_KEY = ~0ull;  // no packed key reaches it
@@ -41,53 +41,56 @@ struct Map {
 struct Range {
     i64 low;
     i64 high;
-    u64 nulls;
+    u64 values;  // that are not null
 };
+
+// `entry_of` and `word_at` for a tile. `entries` are ABSENT for nulls, and past the end.
+DEVICE void load_words(const ColumnView& column, i64 tile, i64 length, i64 (&entries)[ITEMS], i64 (&words)[ITEMS]) {
+    tile_rows(tile, length, entries);
+    drop_nulls(column.validity, entries);
+    if (column.codes) {
+        load_items(column.codes, entries, entries, -1);
+        drop_nulls(column.entry_validity, entries);
+    }
+    load_integers(column.data, column.width, entries, words);
+    FOR_ITEMS words[item] = canonical(column, words[item]);
+}
 
 // The grid has a row of blocks for each column. `ranges` start empty, and change only by atomics.
 KERNEL(THREADS) find_ranges(const ColumnView* keys, i64 length, Range* ranges) {
     const ColumnView column = keys[blockIdx.y];
     i64 low = ~0ull >> 1, high = ~low;
-    u64 nulls = 0;
-#pragma unroll 4
-    for (i64 row = global_thread(); row < length; row += grid_threads()) {
-        const i64 entry = entry_of(column, row);
-        nulls += entry == NULL_ENTRY;
-        if (entry == NULL_ENTRY) continue;
-        const i64 word = word_at(column, entry);
-        low = lesser(low, word), high = greater(high, word);
+    u64 values = 0;
+    for (i64 tile = blockIdx.x; tile * TILE < length; tile += gridDim.x) {
+        i64 entries[ITEMS], words[ITEMS];
+        load_words(column, tile, length, entries, words);
+        FOR_ITEMS if (entries[item] >= 0) low = lesser(low, words[item]), high = greater(high, words[item]), ++values;
     }
     for (int step = WARP / 2; step; step /= 2) {
         low = lesser(low, __shfl_xor_sync(ALL_LANES, low, step));
         high = greater(high, __shfl_xor_sync(ALL_LANES, high, step));
     }
-    nulls = warp_sum(nulls);
+    values = warp_sum(values);
     if (lane_id()) return;
     Range* range = ranges + blockIdx.y;
     atomicMin(&range->low, low);
     atomicMax(&range->high, high);
-    if (nulls) atomicAdd(&range->nulls, nulls);
+    atomicAdd(&range->values, values);
 }
 
 // The packed keys of this thread's rows: NO_KEY for one that lies past the end or can match nothing.
 DEVICE void pack_keys(const Map& map, const ColumnView* keys, i64 first, i64 length, u64 (&words)[ITEMS]) {
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) words[item] = first + item * WARP < length ? 0 : NO_KEY;
+    FOR_ITEMS words[item] = first + item * WARP < length ? 0 : NO_KEY;
+#pragma unroll 1
     for (int i = 0; i < map.columns; ++i) {
         const ColumnView column = keys[i];
         const Digit digit = map.digits[i];
-        u64 values[ITEMS];
-        bool nulls[ITEMS];
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item) {
-            const i64 entry = words[item] == NO_KEY ? NULL_ENTRY : entry_of(column, first + item * WARP);
-            nulls[item] = entry == NULL_ENTRY;
-            values[item] = nulls[item] ? 0 : word_at(column, entry);
-        }
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item) {
-            const u64 value = nulls[item] ? digit.last + 1 : values[item] - digit.low;
-            const bool fits = words[item] != NO_KEY && (nulls[item] ? digit.takes_nulls : value <= digit.last);
+        i64 entries[ITEMS], values[ITEMS];
+        load_words(column, blockIdx.x, length, entries, values);
+        FOR_ITEMS {
+            const bool null = entries[item] < 0;
+            const u64 value = null ? digit.last + 1 : u64(values[item]) - digit.low;
+            const bool fits = words[item] != NO_KEY && (null ? digit.takes_nulls : value <= digit.last);
             words[item] = fits ? words[item] + value * digit.stride : NO_KEY;
         }
     }
@@ -96,8 +99,7 @@ DEVICE void pack_keys(const Map& map, const ColumnView* keys, i64 first, i64 len
 template <Scheme scheme>
 DEVICE void load_keys(const Map& map, const ColumnView* keys, i64 first, i64 length, u64 (&words)[ITEMS]) {
     if (scheme != HASHED) return pack_keys(map, keys, first, length, words);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
+    FOR_ITEMS {
         const i64 row = first + item * WARP;
         const bool keyed = row < length && (map.nulls_equal || !row_has_null(keys, map.columns, row));
         words[item] = keyed ? lesser(hash_row(keys, map.columns, row), NO_KEY - 1) : NO_KEY;
@@ -143,8 +145,7 @@ template <Scheme scheme> DEVICE void insert_tile(const Map& map, i64 length, u32
     u64 words[ITEMS];
     load_keys<scheme>(map, map.keys, first, length, words);
     bool repeated = false;
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item)
+    FOR_ITEMS
         if (words[item] != NO_KEY) repeated |= insert<scheme>(map, words[item], first + item * WARP);
     if (__any_sync(ALL_LANES, repeated) && lane_id() == 0 && !peek(repeats)) atomicOr(repeats, 1u);
 }
@@ -155,12 +156,12 @@ struct Slot {
 };
 
 template <Scheme scheme> DEVICE Slot read_slot(const Map& map, u32 slot) {
-    if (scheme == DIRECT) return {slot, reinterpret_cast<const u32*>(map.slots)[slot]};
+    if (scheme == DIRECT) return {slot, __ldg(reinterpret_cast<const u32*>(map.slots) + slot)};
     if (scheme == WIDE) {
-        const ulonglong2 both = reinterpret_cast<const ulonglong2*>(map.slots)[slot];
+        const ulonglong2 both = __ldg(reinterpret_cast<const ulonglong2*>(map.slots) + slot);
         return {both.x, u32(both.y)};
     }
-    const u64 both = reinterpret_cast<const u64*>(map.slots)[slot];
+    const u64 both = __ldg(reinterpret_cast<const u64*>(map.slots) + slot);
     return {both >> 32, u32(both)};
 }
 
@@ -171,18 +172,15 @@ template <Scheme scheme> DEVICE void find_tile(const Map& map, const ColumnView*
     u32 places[ITEMS];
     Slot slots[ITEMS];
     load_keys<scheme>(map, keys, first, length, words);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
+    FOR_ITEMS {
         places[item] = home_slot<scheme>(map, words[item]);
         slots[item] = {0, NO_ROW};
     }
     for (bool walking = true; walking;) {
         walking = false;
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item)
+        FOR_ITEMS
             if (words[item] != NO_KEY) slots[item] = read_slot<scheme>(map, places[item]);
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item) {
+        FOR_ITEMS {
             const Slot slot = slots[item];
             if (scheme == DIRECT || words[item] == NO_KEY) continue;
             const bool alike = slot.key == (scheme == WIDE ? words[item] : u32(words[item]));
@@ -192,8 +190,7 @@ template <Scheme scheme> DEVICE void find_tile(const Map& map, const ColumnView*
             else places[item] = next_slot(map, places[item]), walking = true;
         }
     }
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item)
+    FOR_ITEMS
         if (first + item * WARP < length) __stcs(found + first + item * WARP, slots[item].row);
 }
 

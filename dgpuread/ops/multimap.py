@@ -55,7 +55,7 @@ def _ranges(views: cuda.Buffer, columns: int, length: int) -> list[Range]:
     ranges = cuda.upload(np.array([(limits.max, limits.min, 0)] * columns, kind))
     blocks = min(RANGE_BLOCKS, cuda.blocks_for(length, KERNELS.constant("TILE")))
     KERNELS.launch("find_ranges", (blocks, columns), KERNELS.constant("THREADS"), views, length, ranges)
-    return [Range(*fields) for fields in cuda.download(ranges, kind).tolist()]
+    return [Range(low, high, length - values) for low, high, values in cuda.download(ranges, kind).tolist()]
 
 
 def _packing(ranges: Sequence[Range], nulls_equal: bool) -> tuple[list[tuple], int]:

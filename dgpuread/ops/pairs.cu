@@ -22,12 +22,14 @@ struct Window {
     i64 width;  // of a probe row's index
 };
 
-DEVICE Span matches_of(const Matches& matches, i64 row) {
-    if (row >= matches.length) return {0, 0};
-    const i32 first = matches.found[row];
-    if (first < 0) return {-1, matches.keeps_unmatched};
-    if (!matches.starts) return {first, matches.keeps_matched};
-    return {matches.starts[first], matches.starts[first + 1] - matches.starts[first]};
+// Each row's span of `members`, or with no groups its one built row. An unmatched row's span starts at -1.
+DEVICE void load_matches(const Matches& matches, i64 tile, Span (&spans)[ITEMS]) {
+    i64 rows[ITEMS], firsts[ITEMS];
+    tile_rows(tile, matches.length, rows);
+    load_items(matches.found, rows, firsts, -1);
+    if (matches.starts) load_spans(matches.starts, firsts, spans);
+    else FOR_ITEMS spans[item] = {firsts[item], matches.keeps_matched};
+    FOR_ITEMS if (firsts[item] < 0) spans[item] = {-1, rows[item] >= 0 && matches.keeps_unmatched};
 }
 
 DEVICE void write_pair(const Window& window, i64 pair, i64 probe_row, i32 built_row) {
@@ -38,29 +40,24 @@ DEVICE void write_pair(const Window& window, i64 pair, i64 probe_row, i32 built_
 }
 
 KERNEL(THREADS) count_pairs(Matches matches, i64* totals) {
-    i64 sum = 0;
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item)
-        sum += matches_of(matches, i64(blockIdx.x) * TILE + place_in_tile(item)).length;
-    store_block_sum(sum, totals + blockIdx.x);
+    Span spans[ITEMS];
+    load_matches(matches, blockIdx.x, spans);
+    store_total_length(spans, totals + blockIdx.x);
 }
 
 // With no groups, a probe row makes one pair or none.
 KERNEL(THREADS) write_singles(Matches matches, const i64* tile_starts, i64 first_tile, Window window) {
-    const i64 tile = first_tile + blockIdx.x, first = tile * TILE + place_in_tile(0);
+    const i64 tile = first_tile + blockIdx.x, first = tile * TILE + place_in_tile(0), tile_start = tile_starts[tile];
     Span spans[ITEMS];
     int offsets[ITEMS], in_warp = 0, total;
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) spans[item] = matches_of(matches, first + item * WARP);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
+    load_matches(matches, tile, spans);
+    FOR_ITEMS {
         const u32 kept = __ballot_sync(ALL_LANES, spans[item].length);
         offsets[item] = in_warp + __popc(kept & lanes_below());
         in_warp += __popc(kept);
     }
-    const i64 start = tile_starts[tile] + block_exclusive_sum(lane_id() == WARP - 1 ? in_warp : 0, total);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item)
+    const i64 start = tile_start + block_exclusive_sum(lane_id() == WARP - 1 ? in_warp : 0, total);
+    FOR_ITEMS
         if (spans[item].length) write_pair(window, start + offsets[item], first + item * WARP, spans[item].start);
 }
 
@@ -69,18 +66,20 @@ KERNEL(THREADS) write_groups(Matches matches, const i64* tile_starts, i64 tiles,
     const Piece piece = find_piece(tile_starts, tiles, first_piece + blockIdx.x);
     Span spans[ITEMS];
     i64 offsets[ITEMS];
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-        spans[item] = matches_of(matches, piece.tile * TILE + place_in_tile(item));
-        offsets[item] = spans[item].length;
-    }
-    tile_exclusive_sum(offsets);
+    load_matches(matches, piece.tile, spans);
     map.fill(piece, spans, offsets);
-#pragma unroll 4
-    for (int at = threadIdx.x; at < piece.size; at += THREADS) {
-        const int row = map.row_at(at);
-        const i64 member = map.shifts[row] + at;
-        write_pair(window, piece.start + at, piece.tile * TILE + row, member < 0 ? -1 : matches.members[member]);
+    for (int first = place_in_tile(0); first < piece.size; first += TILE) {
+        int rows[ITEMS], built_rows[ITEMS];
+        i64 members[ITEMS];
+        FOR_ITEMS {
+            const int at = first + item * WARP;
+            rows[item] = map.row_at(at);
+            members[item] = at < piece.size ? map.shifts[rows[item]] + at : ABSENT;
+        }
+        load_items(matches.members, members, built_rows, -1);
+        FOR_ITEMS
+            if (const int at = first + item * WARP; at < piece.size)
+                write_pair(window, piece.start + at, piece.tile * TILE + rows[item], built_rows[item]);
     }
 }
 

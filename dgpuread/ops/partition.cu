@@ -2,7 +2,7 @@
 //
 // A warp owns a run of rows, and for each bucket one counter, which lie bucket by bucket and then run by run. It takes
 // its rows in order, 32 at a time. After the prefix sum a counter is the start of the warp's own stretch of the output.
-#include "ops/spans.cuh"
+#include "ops/tiles.cuh"
 
 // A second mix, so that a bucket's rows still spread over a hash table, or over another seed's buckets.
 KERNEL(THREADS) choose_buckets(const u64* hashes, i64 length, u64 salt, u32 count, u32* buckets) {

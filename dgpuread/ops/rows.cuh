@@ -32,17 +32,21 @@ DEVICE i64 entry_of(const ColumnView& column, i64 row) {
     return is_valid(column.entry_validity, entry) ? entry : NULL_ENTRY;
 }
 
-// An INTEGER or FLOATING entry, sign-extended. Equal values give equal words: 0 for either zero, -1 for any NaN.
-DEVICE i64 word_at(const ColumnView& column, i64 entry) {
-    const int width = column.width;
-    const i64 word = width == 8   ? reinterpret_cast<const i64*>(column.data)[entry]
-                     : width == 4 ? reinterpret_cast<const i32*>(column.data)[entry]
-                     : width == 2 ? reinterpret_cast<const i16*>(column.data)[entry]
-                                  : reinterpret_cast<const i8*>(column.data)[entry];
+// Makes equal values equal words: 0 for either floating zero, and -1 for any NaN.
+DEVICE i64 canonical(const ColumnView& column, i64 word) {
     if (column.reading != FLOATING) return word;
+    const int width = column.width;
     const u64 magnitude = word & ~0ull >> (65 - 8 * width);
     const u64 infinity = width == 8 ? 0x7FFull << 52 : width == 4 ? 0xFFull << 23 : 0x1Full << 10;
     return magnitude > infinity ? -1 : magnitude ? word : 0;
+}
+
+// An INTEGER or FLOATING entry, sign-extended and canonical.
+DEVICE i64 word_at(const ColumnView& column, i64 entry) {
+    return canonical(column, column.width == 8   ? reinterpret_cast<const i64*>(column.data)[entry]
+                             : column.width == 4 ? reinterpret_cast<const i32*>(column.data)[entry]
+                             : column.width == 2 ? reinterpret_cast<const i16*>(column.data)[entry]
+                                                 : reinterpret_cast<const i8*>(column.data)[entry]);
 }
 
 struct Span {

@@ -3,47 +3,16 @@
 // Each row has a span of some source. A first kernel totals the spans of each tile of rows, and a prefix sum gives
 // `tile_starts`. The output is then cut at every tile's start and at every multiple of SLICE, and a block owns one
 // such piece. So no block has over TILE rows or SLICE outputs, however uneven the spans, and no two share an output.
-#include "ops/rows.cuh"
+#include "ops/tiles.cuh"
 
-constexpr int THREADS = 256;
-constexpr int ITEMS = 4;
-constexpr int TILE = THREADS * ITEMS;
 constexpr int SLICE = 1 << 15;
 
-// A warp takes ITEMS runs of 32 neighbouring rows, so that loads coalesce and a ballot is a word of a bitmap.
-DEVICE int place_in_tile(int item) { return (warp_id() * ITEMS + item) * WARP + lane_id(); }
-
-// Writes the sum of `value` over the block. Every thread must call it.
-DEVICE void store_block_sum(i64 value, i64* target) {
-    i64 total;
-    block_exclusive_sum(value, total);
+// Every thread must call it.
+DEVICE void store_total_length(const Span (&spans)[ITEMS], i64* target) {
+    i64 sum = 0, total;
+    FOR_ITEMS sum += spans[item].length;
+    block_exclusive_sum(sum, total);
     if (threadIdx.x == 0) *target = total;
-}
-
-// Replaces each of a tile's values with the sum of those before it. Every thread must call it.
-template <class T> DEVICE void tile_exclusive_sum(T (&values)[ITEMS]) {
-    T in_warp = 0, total;
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-        const T inclusive = warp_inclusive_sum(values[item]);
-        values[item] = in_warp + inclusive - values[item];
-        in_warp += __shfl_sync(ALL_LANES, inclusive, WARP - 1);
-    }
-    const T before = block_exclusive_sum(lane_id() == WARP - 1 ? in_warp : T(0), total);
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) values[item] += before;
-}
-
-// Reads a cell that other threads change by atomics.
-template <class T> DEVICE T peek(const T* cell) { return *static_cast<const volatile T*>(cell); }
-
-// Counts this lane on the `counter` of its `group`, if it is `active`, and returns the count before it. The lanes of a
-// group share one atomic and are numbered in order. Every lane of a warp must call it.
-template <class T> DEVICE T claim_place(T* counter, u32 group, bool active) {
-    const u32 peers = __match_any_sync(ALL_LANES, group);
-    const int leader = __ffs(peers) - 1;
-    const T before = active && lane_id() == leader ? atomicAdd(counter, T(__popc(peers))) : 0;
-    return __shfl_sync(ALL_LANES, before, leader) + __popc(peers & lanes_below());
 }
 
 struct Piece {
@@ -76,10 +45,11 @@ struct PieceMap {
     int starts[TILE + 1];  // of each row in the piece, clamped to it
     i64 shifts[TILE];      // from a place in the piece to the place in the source
 
-    // `offsets` are the spans' starts in the tile. Every thread must call it, once.
-    DEVICE void fill(const Piece& piece, const Span (&spans)[ITEMS], const i64 (&offsets)[ITEMS]) {
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item) {
+    // Also gives the spans' starts in the tile, as `offsets`. Every thread must call it, once.
+    DEVICE void fill(const Piece& piece, const Span (&spans)[ITEMS], i64 (&offsets)[ITEMS]) {
+        FOR_ITEMS offsets[item] = spans[item].length;
+        tile_exclusive_sum(offsets);
+        FOR_ITEMS {
             const i64 start = piece.tile_start + offsets[item] - piece.start;
             starts[place_in_tile(item)] = lesser<i64>(greater<i64>(start, 0), piece.size);
             shifts[place_in_tile(item)] = spans[item].start - start;
