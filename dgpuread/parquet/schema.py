@@ -54,16 +54,12 @@ class FileSchema:
         self.leaves: list[Leaf] = []
         self.footer = _footer_without_rows(*parts)
         self._nodes: dict[tuple[tuple[int, ...], str], list[Node]] = {}
-        tables = _SCHEMA.parse(
-            np.frombuffer(self.footer, np.uint8), np.zeros(1), np.full(1, len(self.footer)), self._name
-        )
+        data = np.frombuffer(self.footer, np.uint8)
+        tables = _SCHEMA.parse(data, np.zeros(1), np.full(1, len(data)), lambda _: name)
         self._orders = tables["orders"]["order"]
         self._sortable: list[bool] = []
         self._roots = self._build_tree(tables["elements"].tolist())
         self.names = [root.name for root in self._roots]
-
-    def _name(self, _: int) -> str:
-        return self.name
 
     def _damaged(self, cause: object) -> CorruptFileError:
         return CorruptFileError(f"{self.name}: the schema is not valid: {cause}")

@@ -108,12 +108,20 @@ def test_a_damaged_page_is_an_error_that_names_its_file(device, tmp_path, damage
     assert_refused(DAMAGED_PAGES[damage], device, tmp_path, dgr.CorruptFileError, "")
 
 
+def test_no_damaged_page_spoils_the_next_read():
+    """All of them in one test, so that a sanitizer that samples a test's parameters sees each."""
+    for file in DAMAGED_PAGES.values():
+        with pytest.raises(dgr.CorruptFileError):
+            dgr.read_table(file, device="gpu")
+        assert_holds(SOUND, "gpu", [1, 2])
+
+
 def test_an_unknown_encoding_is_an_error(device, tmp_path):
     assert_refused(one_column(NUMBERS, data_page(plain([1]), 1, 77)), device, tmp_path, dgr.Error, "ncoding")
 
 
-def many(column, *pages):
-    return one_column(column, *pages[:-1], *pages[-1:] * 50)
+def many(column, page):
+    return one_column(column, *[page] * 50)
 
 
 HUGE_CLAIMS = {
@@ -161,6 +169,7 @@ print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - 
 """
 
 
+@pytest.mark.unsanitized
 def test_a_small_file_that_claims_huge_sizes_is_refused_within_a_second_and_1_gb(device, tmp_path):
     files = {"sound": SOUND, **HUGE_CLAIMS}
     for name, file in files.items():

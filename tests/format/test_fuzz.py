@@ -32,6 +32,7 @@ def test_the_files_are_sound_before_they_are_damaged(device):
         assert_reads_as_pyarrow(file, device)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("first", range(0, PER_KIND, CASES_PER_TEST))
 @pytest.mark.parametrize("kind", fuzzer.KINDS)
 def test_a_damaged_file_gives_a_valid_table_or_an_error(device, memory_limit, kind, first):

@@ -4,6 +4,7 @@ import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -63,6 +64,7 @@ def files(draw):
     return written(table, row_group_size=row_group_size, use_dictionary=coded, column_encoding=encodings, **options)
 
 
+@pytest.mark.unsanitized
 @settings(max_examples=EXAMPLES, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 @given(files())
 def test_whatever_pyarrow_writes_is_read_as_pyarrow_reads_it(file):

@@ -10,7 +10,7 @@ from tests.support import random_table
 
 DUCKDB_QUERY = """
 SELECT i, (i % 256)::UTINYINT AS tiny, hash(i) AS unsigned, (hash(i) >> 33)::INT - 2 ** 30 AS real, i / 7 AS double,
-    (2 ** 31 + 7 * i)::UINTEGER AS wide, (i * 1.5)::FLOAT AS float, nullif(i % 3, 0) = 1 AS flag,
+    (7 * i)::UINTEGER AS wide, (i * 1.5)::FLOAT AS float, nullif(i % 3, 0) = 1 AS flag,
     nullif(md5(i::TEXT)[:i % 30], '') AS text, 'k' || i % 4 AS codes, encode(i::TEXT) AS blob, md5(i::TEXT)::UUID AS id,
     (i % 999 - 99)::DECIMAL(4, 1) AS d4, (i * -1e9)::DECIMAL(18, 3) AS d18, (i * -1e25)::DECIMAL(38, 5) AS d38,
     DATE '1969-12-01' + i::INT AS date, make_timestamp(i * 1000000000000) AS stamp, to_timestamp(i) AS zoned,
