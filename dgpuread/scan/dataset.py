@@ -11,22 +11,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.errors import SchemaError
 from dgpuread.io.sources import Sources, open_sources
-from dgpuread.ops.expressions import Expression
-from dgpuread.parquet.footer import Footers
+from dgpuread.ops.expressions import Expression, columns_of
 from dgpuread.scan import estimates
 from dgpuread.scan.catalog import Catalog
 from dgpuread.scan.extent import Extent, chosen_groups
 from dgpuread.scan.footers import read_footers, unreadable_files
-from dgpuread.scan.hive import partition_columns
-from dgpuread.scan.requests import run
+from dgpuread.scan.hive import files_that_may_pass, partition_columns
+from dgpuread.scan.requests import Steps, run
+from dgpuread.table.stats import ScanStats
 
 if TYPE_CHECKING:
     from dgpuread.scan.pieces import Piece
+
+Keys = dict[str, pa.ChunkedArray]  # the value of each partition key in each file
 
 logger = logging.getLogger("dgpuread")
 
@@ -73,7 +76,7 @@ class Dataset:
     sources: Sources
     extent: Extent
     options: Options
-    footer_bytes: int  # read to open it
+    stats: ScanStats  # of opening it
     skipped: list[tuple[str, str]] = field(default_factory=list)  # unreadable files, and why
 
     @property
@@ -127,22 +130,50 @@ def open_dataset(
     storage_options: Mapping[str, Any] | None = None,
     filesystem: Any = None,
     on_error: str = "raise",
+    columns: Sequence[str] | None = None,
+    predicate: Expression | None = None,
     **options: Any,
 ) -> Dataset:
-    """Read the footers of `source`. With on_error="skip", files with unreadable footers are left out and listed."""
+    """Read the footers of `source`. With on_error="skip", files with unreadable footers are left out and listed.
+
+    A caller that will read only what passes `predicate` may say so. Remote files whose partition keys rule them out
+    are then not opened, unless one of `columns` or of the predicate's is in no other file.
+    """
     check_choice("on_error", on_error, ("raise", "skip"))
     settings, sources = Options(**options), open_sources(source, storage_options, filesystem)
-    settings, skipped = for_source(settings, source, sources), []
+    settings = for_source(settings, source, sources)
+    keys = _partition_keys(sources, settings)
+    by_position = settings.row_groups is not None or settings.skip_rows or settings.nrows is not None
+    if predicate is not None and keys and sources.remote and not by_position:
+        chosen = files_that_may_pass(predicate, keys)
+        chosen = np.flatnonzero(chosen) if chosen.any() else np.zeros(1, np.int64)  # one file, for its schema
+        if len(chosen) < len(sources):
+            dataset = _opened(*_some(sources, keys, chosen), settings, on_error)
+            if all(map(dataset.extent.catalog.has, [*(columns or ()), *columns_of(predicate)])):
+                return replace(dataset, stats=replace(dataset.stats, files_unopened=len(sources) - len(chosen)))
+    return _opened(sources, keys, settings, on_error)
+
+
+def _partition_keys(sources: Sources, options: Options) -> Keys:
+    return partition_columns(sources.relative) if options.partitioning else {}
+
+
+def _some(sources: Sources, keys: Keys, files: np.ndarray) -> tuple[Sources, Keys]:
+    return sources.take(files), {name: column.take(files) for name, column in keys.items()}
+
+
+def _opened(sources: Sources, keys: Keys, options: Options, on_error: str) -> Dataset:
+    skipped = []
     if on_error == "skip" and (faults := unreadable_files(sources)):
         if len(faults) == len(sources):
             raise faults[0]
-        if settings.row_groups is not None:
+        if options.row_groups is not None:
             raise ValueError('row_groups cannot be used with on_error="skip" when a file is skipped')
         skipped = [(sources.names[file], str(error)) for file, error in faults.items()]
         for _, cause in skipped:
             logger.warning("skipping a file: %s", cause)
-        sources = sources.take(file for file in range(len(sources)) if file not in faults)
-    return replace(dataset_of(sources, *run(read_footers(sources), sources), settings), skipped=skipped)
+        sources, keys = _some(sources, keys, np.delete(np.arange(len(sources)), list(faults)))
+    return replace(run(opening(sources, options, keys), sources), skipped=skipped)
 
 
 def for_source(options: Options, source: Any, sources: Sources) -> Options:
@@ -152,8 +183,9 @@ def for_source(options: Options, source: Any, sources: Sources) -> Options:
     return replace(options, partitioning=None) if lone else options
 
 
-def dataset_of(sources: Sources, footers: Footers, footer_bytes: int, options: Options) -> Dataset:
-    constants = partition_columns(sources.relative) if options.partitioning else {}
+def opening(sources: Sources, options: Options, keys: Keys | None = None) -> Steps[Dataset]:
+    footers, stats = yield from read_footers(sources)
+    constants = _partition_keys(sources, options) if keys is None else dict(keys)
     catalog = Catalog(footers.schemas, constants, tuple(options.read_dictionary or ()), options.int96_unit)
     for name in catalog.read_dictionary:
         if not catalog.has(name) and not any(leaf.name == name for own in footers.schemas for leaf in own.leaves):
@@ -165,4 +197,4 @@ def dataset_of(sources: Sources, footers: Footers, footer_bytes: int, options: O
         printable = [path.encode(errors="backslashreplace") for path in sources.names]
         constants[name] = pa.chunked_array([printable], pa.string())
     extent = Extent(footers, catalog, chosen_groups(footers, options.row_groups), options.skip_rows or 0, options.nrows)
-    return Dataset(sources, extent, options, footer_bytes)
+    return Dataset(sources, extent, options, stats)

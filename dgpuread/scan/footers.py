@@ -9,35 +9,53 @@ import numpy as np
 from dgpuread.errors import Error
 from dgpuread.io.sources import Sources
 from dgpuread.parquet.footer import HEAD_BYTES, TAIL_BYTES, Footers, footer_lengths, parse_footers
-from dgpuread.scan.requests import Request, Stage, Steps, byte_ranges, counted, run
+from dgpuread.parquet.thrift import firsts
+from dgpuread.scan.requests import PORTION_BYTES, Request, Stage, Steps, byte_ranges, counted, run
+from dgpuread.table.stats import ScanStats
 
 REMOTE_TAIL_BYTES = 128 << 10  # holds the footer of about a thousand column chunks
 FEW_FILES = 64  # for so many, two exact reads of each take no longer than one read by a guess
 
+Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-def read_footers(sources: Sources, tail_bytes: np.ndarray | None = None) -> Steps[tuple[Footers, int]]:
+
+def read_footers(sources: Sources, tail_bytes: np.ndarray | None = None) -> Steps[tuple[Footers, ScanStats]]:
     """The footers, and how many bytes were read for them. `tail_bytes` says where they start, if that is known."""
     counts: Counter[str] = Counter()
     footers = yield from counted(_read_footers(sources, tail_bytes), counts)
-    return footers, counts["bytes_read"]
+    return footers, ScanStats(**counts)
 
 
-def _read_footers(sources: Sources, tail_bytes: np.ndarray | int | None) -> Steps[Footers]:
-    """Read the end of each file by a guess, and again where its footer is longer than that."""
-    files, sizes = np.arange(len(sources)), sources.sizes
+def _read_footers(sources: Sources, tail_bytes: np.ndarray | None) -> Steps[Footers]:
+    files = np.arange(len(sources))
     if tail_bytes is None:
-        tail_bytes = REMOTE_TAIL_BYTES if sources.remote else TAIL_BYTES
+        guess = REMOTE_TAIL_BYTES if sources.remote else TAIL_BYTES
         if not sources.remote and len(files) > FEW_FILES:
-            *_, (first,) = yield from _read_tails(sources, files[:1], TAIL_BYTES)
-            tail_bytes += min(first + first // 8, REMOTE_TAIL_BYTES)  # the files of a dataset are much alike
+            *_, (first,) = yield from _read_tails(sources, files[:1], np.full(1, TAIL_BYTES))
+            guess += min(first + first // 8, REMOTE_TAIL_BYTES)  # the files of a dataset are much alike
+        tail_bytes = np.full(len(files), guess)
+    portions = np.split(files, np.flatnonzero(np.diff(np.cumsum(tail_bytes) // PORTION_BYTES)) + 1)
+    if len(portions) == 1:
+        return parse_footers(*(yield from _find_footers(sources, files, tail_bytes)), sources.sizes, sources.names)
+    footers = []  # without the rest of their tails, which may be many times their size
+    for portion in portions:
+        data, starts, lengths = yield from _find_footers(sources, portion, tail_bytes[portion])
+        footers += [data[start:stop].copy() for start, stop in zip(starts, starts + lengths, strict=True)]
+    lengths = np.array([len(footer) for footer in footers])
+    return parse_footers(np.concatenate(footers), firsts(lengths), lengths, sources.sizes, sources.names)
+
+
+def _find_footers(sources: Sources, files: np.ndarray, tail_bytes: np.ndarray) -> Steps[Found]:
+    """Bytes that hold the footers, and the start and length of each. Those longer than their tail are read again."""
     data, read, lengths = yield from _read_tails(sources, files, tail_bytes)
     starts = np.cumsum(read) - TAIL_BYTES - lengths
     if len(short := np.flatnonzero(lengths + TAIL_BYTES > read)):
-        more = yield from _read(byte_ranges(short, (sizes - TAIL_BYTES - lengths)[short], lengths[short]))
+        offsets = sources.sizes[files] - TAIL_BYTES - lengths
+        more = yield from _read(byte_ranges(files, offsets, lengths)[short])
         kept = data if len(short) < len(files) else data[:0]
-        starts[short] = len(kept) + np.cumsum(lengths[short]) - lengths[short]
+        starts[short] = len(kept) + firsts(lengths[short])
         data = np.concatenate([kept, more]) if len(kept) else more
-    return parse_footers(data, starts, lengths, sizes, sources.names)
+    return data, starts, lengths
 
 
 def _read(ranges: np.ndarray) -> Steps[np.ndarray]:
@@ -46,10 +64,9 @@ def _read(ranges: np.ndarray) -> Steps[np.ndarray]:
     return reply.read()
 
 
-def _read_tails(
-    sources: Sources, files: np.ndarray, tail_bytes: np.ndarray | int
-) -> Steps[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The tails of the first files back to back, the size of each, and the length of each footer."""
+def _read_tails(sources: Sources, files: np.ndarray, tail_bytes: np.ndarray) -> Steps[Found]:
+    """The tails of a run of files back to back, the size of each, and the length of each footer."""
+    names = sources.names[files[0] : files[-1] + 1]
     sizes = sources.sizes[files]
     read = np.minimum(sizes, tail_bytes)
     data = yield from _read(byte_ranges(files, sizes - read, read))
@@ -58,7 +75,7 @@ def _read_tails(
     heads: dict[int, bytes] = {}
     while True:
         try:
-            return data, read, footer_lengths(tails, sizes, sources.names, heads.__getitem__)
+            return data, read, footer_lengths(tails, sizes, names, heads.__getitem__)
         except KeyError as wanted:  # the start of a file, to say what it is instead of Parquet
             (file,) = wanted.args
         heads[file] = bytes((yield from _read(byte_ranges(files[[file]], 0, min(HEAD_BYTES, sizes[file])))))

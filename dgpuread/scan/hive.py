@@ -1,13 +1,18 @@
-"""Partition columns from folder names such as `year=2024`."""
+"""Partition columns from folder names such as `year=2024`, and the files that they rule out."""
 
 from __future__ import annotations
 
 import datetime
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
+
+from dgpuread.ops.evaluate import evaluate
+from dgpuread.ops.expressions import Call, Expression, Literal, columns_of
+from dgpuread.ops.table import Table
 
 NULL_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
@@ -38,3 +43,16 @@ def _typed(texts: list[str | None]) -> pa.ChunkedArray:
         except (ValueError, OverflowError):
             continue
     return pa.chunked_array([texts], pa.string())
+
+
+def files_that_may_pass(predicate: Expression, keys: Mapping[str, pa.ChunkedArray]) -> np.ndarray:
+    """Which files the keys do not rule out. What other columns would decide is taken as null, which means unknown."""
+
+    @functools.cache
+    def known_part(node: Expression) -> Expression:
+        if isinstance(node, Call) and node.op in ("and", "or", "not"):
+            return Call(node.op, tuple(map(known_part, node.args)))
+        return node if columns_of(node) <= keys.keys() else Literal(pa.scalar(None, pa.bool_()))
+
+    (result,) = evaluate(Table.from_columns(keys), [known_part(predicate)])
+    return result.fill_null(True).to_numpy() if result.type == pa.bool_() else np.ones(len(result), bool)

@@ -11,8 +11,7 @@ from dgpuread.io.sources import Sources, open_sources
 from dgpuread.ops.dispatch import resolve_device
 from dgpuread.ops.expressions import from_filters
 from dgpuread.ops.table import Table
-from dgpuread.scan.dataset import Options, dataset_of, for_source
-from dgpuread.scan.footers import read_footers
+from dgpuread.scan.dataset import Options, for_source, opening
 from dgpuread.scan.requests import Reply, Request, Steps, back_to_back, byte_ranges
 from dgpuread.scan.scan import Scan
 from dgpuread.table.stats import ScanStats
@@ -56,8 +55,7 @@ class HybridScan:
         self._send(None)
 
     def _all_steps(self, columns: Sequence[str] | None, options: Options) -> Steps[Table]:
-        footers, footer_bytes = yield from read_footers(self._sources)
-        dataset = dataset_of(self._sources, footers, footer_bytes, options)
+        dataset = yield from opening(self._sources, options)
         self._scan = scan = Scan(dataset, columns, self._predicate, self._device)
         yield from scan.prune()
         return (yield from scan.read(scan.rows))

@@ -25,7 +25,7 @@ class PageMap:
 
     def __init__(self, extent: Extent) -> None:
         self._extent, self._footers = extent, extent.footers
-        self._pages = np.empty(0, PAGE)
+        self._pages, self._used = np.empty(0, PAGE), 0
         self._firsts, self._counts = np.zeros((2, len(self._footers.chunks)), np.int64)
         self._indexed, self._walked = np.zeros((2, len(self._footers.chunks)), bool)  # tried, with or without success
 
@@ -52,10 +52,13 @@ class PageMap:
         pages["first_row"] = first_rows
         pages["rows"] = np.where(last, self._footers.rows_of(chunks)[owners], np.roll(first_rows, -1)) - first_rows
         counts = np.bincount(owners, minlength=len(chunks))
-        self._firsts[chunks], self._counts[chunks] = len(self._pages) + firsts(counts), counts
+        self._firsts[chunks], self._counts[chunks] = self._used + firsts(counts), counts
         # A page that starts no row may hold part of one, and then no page of its chunk can be left out.
         self._counts[chunks[owners[pages["rows"] == 0]]] = 0
-        self._pages = np.concatenate([self._pages, pages])
+        start, self._used = self._used, self._used + len(pages)
+        if self._used > len(self._pages):
+            self._pages = np.concatenate([self._pages[:start], np.empty(len(pages) + start, PAGE)])
+        self._pages[start : self._used] = pages
 
     def read_indexes(self, chunks: np.ndarray) -> Steps[None]:
         if not len(chunks := np.unique(chunks[~self._indexed[chunks]])):

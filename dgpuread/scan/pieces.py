@@ -95,14 +95,13 @@ def _pruned_scan(
     piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: Device
 ) -> Steps[Scan]:
     shape, options = piece.shape, piece.shape.options
-    footers, footer_bytes = yield from read_footers(piece.sources, np.array(piece.tail_bytes))
+    footers, stats = yield from read_footers(piece.sources, np.array(piece.tail_bytes))
     dictionaries = tuple(options.read_dictionary or ())
     catalog = Catalog(footers.schemas, piece.constants, dictionaries, options.int96_unit, dict(shape.fields))
     groups = footers.files["first_row_group"][piece.files] + np.array(piece.row_groups, np.int64)
     extent = Extent(footers, catalog, groups, piece.skip_rows, piece.num_rows)
-    dataset = Dataset(piece.sources, extent, options, footer_bytes)
+    dataset = Dataset(piece.sources, extent, options, stats + piece.stats)
     scan = Scan(dataset, shape.all_keys if columns is None else columns, predicate, device)
-    scan.add_stats(piece.stats)
     yield from scan.prune()
     return scan
 

@@ -26,14 +26,13 @@ from dgpuread.scan.conditions import Condition, Test
 from dgpuread.scan.extent import Extent, Stored
 from dgpuread.scan.pages import PageMap
 from dgpuread.scan.plan import whole_chunks
-from dgpuread.scan.requests import Reply, Request, Stage, Steps
+from dgpuread.scan.requests import PORTION_BYTES, Reply, Request, Stage, Steps
 from dgpuread.scan.rows import Rows, bounds_of
 from dgpuread.scan.survivors import Survivors
 from dgpuread.table.column import AnyColumn
 
 MAX_BLOOM_VALUES = 10_000  # with more, false positives alone pass nearly every row group
 DICTIONARY_SHARE = 4  # a dictionary is read ahead only if it may save this many times its own bytes
-PORTION_BYTES = 256 << 20  # of filters, dictionaries or indexes in one request
 
 DictionaryReader = Callable[[Stored, np.ndarray, Reply], tuple[AnyColumn, np.ndarray]]
 

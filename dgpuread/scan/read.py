@@ -24,7 +24,7 @@ BATCHES_IN_LIMIT = 8
 def _scan(source: Any, columns: Sequence[str] | None, filters: Any, device: str, options: Mapping[str, Any]) -> Scan:
     target, predicate = resolve_device(device), from_filters(filters)
     with cuda.traced("open"):
-        return Scan(open_dataset(source, **options), columns, predicate, target)
+        return Scan(open_dataset(source, columns=columns, predicate=predicate, **options), columns, predicate, target)
 
 
 def read_table(

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from dgpuread.io.sources import RANGE, Sources
 
+PORTION_BYTES = 256 << 20  # the most metadata that one request asks for
+
 T = TypeVar("T")
 
 

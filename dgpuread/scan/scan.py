@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,16 +54,13 @@ class Scan:
             self._conditions = {part: condition_of(part, catalog, self.rows) for part in conjuncts(predicate)}
         self._pruner = Pruner(self.extent, Junction("and", [*self._conditions.values()]))
         self._page_map = PageMap(self.extent)
-        self._counts = collections.Counter(bytes_read=dataset.footer_bytes)  # since the last table
+        self._counts = collections.Counter(vars(dataset.stats))  # since the last table
         self._unread = np.ones(len(self.extent.groups), bool)
 
     @property
     def stats(self) -> ScanStats:
         """What has been counted since the last table."""
         return ScanStats(**self._counts)
-
-    def add_stats(self, stats: ScanStats) -> None:
-        self._counts.update(asdict(stats))
 
     def needed_keys(self) -> list[Key]:
         """The columns that are asked for, and those that the filter still has to see."""

@@ -14,6 +14,7 @@ class ScanStats:
     row_groups_skipped: int = 0
     pages_skipped: int = 0
     host_decompressed_bytes: int = 0
+    files_unopened: int = 0  # remote ones that partition keys ruled out. Their row groups are not counted
 
     # The row groups that each stage ruled out, which add up to `row_groups_skipped`.
     skipped_by_partitions: int = 0

@@ -37,6 +37,7 @@ def no_garbage():
     gc.enable()
 
 
+@pytest.mark.unsanitized
 def test_batches_of_ten_times_the_limit_stay_within_it(path):
     before, tables, total = cuda.budget.in_use, [], 0
     cuda.budget.reset_peak()
@@ -69,6 +70,7 @@ def test_a_scan_of_no_rows_gives_one_empty_batch(path, device):
     assert_same(batch, rows().slice(0, 0))
 
 
+@pytest.mark.unsanitized
 def test_a_read_that_runs_out_of_memory_splits_its_row_group(path, memory_limit):
     memory_limit(2_000_000)
     table = dgr.read_table(path, filters=col("id") % 100 == 1, device="gpu", steps=1)
@@ -83,6 +85,7 @@ def test_columns_of_one_page_are_read_one_at_a_time_when_memory_is_short(tmp_pat
     assert_same(dgr.read_table(path, device="gpu", nrows=10), pq.read_table(path).slice(0, 10))
 
 
+@pytest.mark.unsanitized
 def test_a_result_that_cannot_fit_says_what_to_change_and_frees_everything(path, memory_limit):
     before = cuda.budget.in_use
     memory_limit(LIMIT)
@@ -96,6 +99,7 @@ def test_a_limit_below_one_page_says_what_to_change(path):
         next(dgr.iter_batches(path, memory_limit=5000, device="gpu"))
 
 
+@pytest.mark.unsanitized
 def test_memory_is_flat_over_many_reads(tmp_path):
     path = write(tmp_path / "x.parquet", {"x": [1, 2, 3], "s": ["a", None, "c"]})
 

@@ -86,6 +86,7 @@ def test_a_file_that_changes_after_planning_is_an_error(tmp_path, device):
         read_piece(piece, None, None, device)
 
 
+@pytest.mark.unsanitized
 def test_ten_thousand_files_are_planned_in_under_two_seconds(tmp_path):
     first = write(tmp_path / "0.parquet", events())
     for i in range(1, 10_000):

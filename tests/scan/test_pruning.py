@@ -3,10 +3,12 @@
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 import dgpuread as dgr
 from dgpuread import col
-from dgpuread.scan import estimates, pruning
+from dgpuread.scan import estimates, footers, pruning
 from tests.scan.files import chunk_range, events, page_range, recorded, total_bytes, write, write_events
 from tests.support import assert_same
 
@@ -36,6 +38,38 @@ def test_partitions_rule_out_files(tmp_path, device):
     assert requests["columns"] == [chunk_range(paths[1], 0, "v", file=1)]
     assert table.to_arrow().to_pylist() == [{"v": 1, "day": 1}]
     assert (table.scan_stats.skipped_by_partitions, table.scan_stats.row_groups_skipped) == (2, 2)
+
+
+@pytest.fixture
+def remote(tmp_path):
+    """Three partitions behind fsspec, of which the last has another column, and a function that reads them."""
+    for day in range(3):
+        write(tmp_path / f"day={day}" / "x.parquet", {"v": [day], **({"late": [True]} if day == 2 else {})})
+    store = DirFileSystem(str(tmp_path.parent), LocalFileSystem())
+    return lambda *query, **options: dgr.read_table(tmp_path.name, *query, "cpu", filesystem=store, **options)
+
+
+@pytest.mark.parametrize(
+    ("columns", "filters", "options", "values", "unopened"),
+    [
+        (["v"], col("day") == 1, {}, [1], 2),
+        (["v"], col("day") > 5, {}, [], 2),
+        (["v"], [[("day", "==", 0), ("v", ">", 0)], [("day", "==", 1)]], {}, [1], 1),
+        (["v"], ~((col("day") == 1) & (col("v") == 0)), {}, [0, 1, 2], 0),
+        (["v", "late"], col("day") == 1, {}, [1], 0),
+        (["v"], col("day") == 1, {"skip_rows": 1}, [1], 0),
+    ],
+)
+def test_remote_files_that_partitions_rule_out_are_not_opened(remote, columns, filters, options, values, unopened):
+    table = remote(columns, filters, **options)
+    assert (table.to_arrow()["v"].to_pylist(), table.scan_stats.files_unopened) == (values, unopened)
+
+
+def test_a_usual_remote_footer_takes_one_request_and_many_come_in_portions(remote, tmp_path, monkeypatch):
+    sizes = sum(path.stat().st_size for path in tmp_path.rglob("*.parquet"))
+    assert remote([], None).scan_stats.bytes_read == sizes
+    monkeypatch.setattr(footers, "PORTION_BYTES", footers.REMOTE_TAIL_BYTES + 1)
+    assert remote(None, None).to_arrow()["late"].to_pylist() == [None, None, True]
 
 
 def test_a_column_is_not_read_for_a_filter_that_statistics_prove(path, device):
