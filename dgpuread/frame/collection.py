@@ -10,14 +10,15 @@ from typing import Any, NoReturn, Self
 import dask.threaded
 import numpy as np
 from dask.base import DaskMethodsMixin, get_scheduler, replace_name_in_key
+from dask.optimization import cull
 from dask.task_spec import DataNode, GraphNode, TaskRef
 
-from dgpuread.frame import arguments, plan, sizes, strategy
+from dgpuread.frame import arguments, plan, sizes
 from dgpuread.frame.explain import explained
 from dgpuread.frame.graph import Stage
 from dgpuread.frame.lower import Lowering
-from dgpuread.frame.optimizer import optimize
 from dgpuread.frame.plan import Node, asked_device
+from dgpuread.frame.planning import planned
 from dgpuread.frame.running import whole
 from dgpuread.frame.steps import first_rows
 from dgpuread.frame.view import View
@@ -38,10 +39,6 @@ class Tasks:
         """The results of all keys, or of some, from the scheduler that Dask would choose."""
         schedule = get_scheduler(scheduler=scheduler) or dask.threaded.get
         return list(schedule(self.graph, list(self.keys if keys is None else keys), **options))
-
-
-def planned(node: Node) -> Node:
-    return strategy.choose(optimize(node))
 
 
 def on_host(stage: Stage) -> Stage:
@@ -116,9 +113,12 @@ class Lazy(DaskMethodsMixin):
         return self._finish, ()
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        node, keys = self._planned, tuple(self._tasks.keys)
-        size, schema = sizes.detached(sizes.size_of(node)), self._view.plan.schema
-        return self._restored, (plan.Stored((), keys, tuple(schema.names), asked_device(node), True, {}, schema, size),)
+        return self._restored, (self._as_stored(self._tasks.keys, {}),)
+
+    def _as_stored(self, keys: Sequence[Any], graph: Mapping[Any, Any]) -> plan.Stored:
+        node, schema = self._planned, self._view.plan.schema
+        size = sizes.detached(sizes.size_of(node), len(keys))
+        return plan.Stored((), tuple(keys), tuple(schema.names), asked_device(node), True, graph, schema, size)
 
     @classmethod
     def _restored(cls, graph: Mapping[Any, Any], node: plan.Stored, rename: Mapping[str, str] | None = None) -> Self:
@@ -146,7 +146,7 @@ class Rows(Lazy):
         return sizes.size_of(self._planned).partitions
 
     def __len__(self) -> int:
-        node = optimize(self._view.select([]).plan)
+        node = self._view.select([]).plan
         if (count := sizes.exact_rows(node)) is not None:
             return count
         counted = plan.Group((node,), (), None, None, (Aggregate("rows", None, "size"),))
@@ -211,8 +211,8 @@ class _Partitions:
         return self.frame.npartitions
 
     def __getitem__(self, which: int | slice | Sequence[int]) -> Any:
-        every = range(len(self))
-        positions = every[which] if isinstance(which, slice) else [every[i] for i in np.atleast_1d(which)]
-        if not positions:
+        tasks = self.frame._tasks
+        keys = tasks.keys[which] if isinstance(which, slice) else [tasks.keys[i] for i in np.atleast_1d(which)]
+        if not keys:
             raise IndexError("no partition is selected")
-        return self.frame._of(plan.Pick((self.frame._view.plan,), tuple(positions)))
+        return self.frame._of(self.frame._as_stored(keys, cull(tasks.graph, keys)[0]))

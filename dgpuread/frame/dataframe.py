@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 from dask.tokenize import tokenize
@@ -101,6 +101,13 @@ class DataFrame(Rows):
 
     def __bool__(self) -> bool:
         raise TypeError("a DataFrame has no single truth value; len() counts its rows")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError(
+            "operators work on columns, not on whole frames; to_dask_dataframe() gives a frame that has them"
+        )
+
+    __hash__ = object.__hash__
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *filter(str.isidentifier, self.columns)]
@@ -321,7 +328,7 @@ class DataFrame(Rows):
             empty = self._empty().to_device("cpu" if plan.asked_device(self._view.plan) == "cpu" else "auto")
             return steps.as_table(function(empty), "cpu").schema.remove_metadata()
         except Exception as error:
-            error.add_note("map_partitions tried the function on an empty table to learn its schema; meta= avoids that")
+            error.add_note("With no meta=, map_partitions tries the function on an empty Table, which has to_pandas()")
             raise
 
     def to_arrow(self, **options: Any) -> pa.Table:
@@ -349,4 +356,4 @@ def _as_schema(meta: Any) -> pa.Schema:
     if hasattr(meta, "iloc"):
         meta = meta.dtypes.to_dict() if meta.ndim == 2 else {meta.name: meta.dtype}
     pairs = [meta] if isinstance(meta, tuple) else dict(meta).items()
-    return pa.schema([(name, arrow_type(kind)) for name, kind in pairs])
+    return pa.schema([(name, pa.string() if kind in (object, "object") else arrow_type(kind)) for name, kind in pairs])

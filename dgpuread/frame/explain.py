@@ -16,12 +16,19 @@ _LISTED = 20
 
 
 def explained(node: Node) -> str:
-    return "\n".join(printable(line) for line in _lines(node, ""))
+    return "\n".join(printable(line) for line in _lines(node, "", {}))
 
 
-def _lines(node: Node, indent: str, filters: Iterable[plan.KeyFilter] = ()) -> Iterator[str]:
+def _lines(node: Node, indent: str, shared: dict[Node, int], filters: Iterable[plan.KeyFilter] = ()) -> Iterator[str]:
+    if isinstance(node, plan.Shared):
+        if node in shared:
+            yield f"{indent}Shared result {shared[node]}, as above"
+            return
+        yield f"{indent}Shared result {shared.setdefault(node, len(shared) + 1)}"
+        yield from _lines(node.input, f"{indent}  ", shared)
+        return
     if isinstance(node, plan.Sieve):
-        yield from _lines(node.input, indent, node.filters)
+        yield from _lines(node.input, indent, shared, node.filters)
         return
     yield f"{indent}{_step(node)}  ({_counted(size_of(node).partitions, 'partition')})"
     if isinstance(node, plan.Scan) and node.predicate is not None:
@@ -30,7 +37,7 @@ def _lines(node: Node, indent: str, filters: Iterable[plan.KeyFilter] = ()) -> I
         keys = _listed(each.join.keys(each.side))
         yield f"{indent}  where {_listed(each.columns)} passes the range and Bloom filter of {keys}"
     for part in node.inputs:
-        yield from _lines(part, f"{indent}  ")
+        yield from _lines(part, f"{indent}  ", shared)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -148,7 +148,8 @@ def concat(frames: Iterable[Any], axis: int | str = 0, join: str = "outer", igno
     conformed = (
         part._view.with_columns({name: _as(part, name, kind) for name, kind in types.items()}) for part in parts
     )
-    return DataFrame._of(plan.Union(tuple(view.plan for view in conformed)))
+    inputs = [view.plan.inputs if isinstance(view.plan, plan.Union) else (view.plan,) for view in conformed]
+    return DataFrame._of(plan.Union(tuple(node for nodes in inputs for node in nodes)))
 
 
 def _as(frame: DataFrame, name: str, kind: pa.DataType) -> Expression:

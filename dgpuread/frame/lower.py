@@ -35,6 +35,10 @@ class Lowering(Builder):
         super().__init__(plan.asked_device(root) or "auto")
         self._stages: dict[str, Stage] = {}
         self._built: dict[str, Any] = {}
+        tokens = {node: node.token for node in plan.bottom_up(root)}
+        for node in tokens:
+            if isinstance(node, plan.Shared):  # from the bottom, so that a long plan needs no deep recursion
+                self.stage(node)
 
     def stage(self, node: Node) -> Stage:
         if node.token not in self._stages:
@@ -56,6 +60,8 @@ class Lowering(Builder):
                 return self._scan(scan, node.token, node.filters)
             case plan.Stored():
                 return self._stored(node)
+            case plan.Shared():
+                return self.closed(self.stage(node.input))
             case plan.Project():
                 values = [value for _, value in node.columns]
                 label = "" if node.only_selects else "assign"
@@ -84,8 +90,6 @@ class Lowering(Builder):
                 return Stage((), node.token, chains).then("concat", steps.with_schema, node.schema)
             case plan.Repartition():
                 return self._repartition(node)
-            case plan.Pick():
-                return self._input(node).picked(node.positions)
             case plan.Map():
                 stage, call = self._input(node).named(node.label), (node.function, node.schema)
                 results = [self.call(None, steps.apply_function, chain, *call) for chain in stage.chains]

@@ -56,6 +56,8 @@ def _pushed(node: Node, terms: Terms) -> Node:
             moved = [term for term in terms if (first or _is_safe(term)) and node.can_filter(columns_of(term))]
             if moved:
                 node = replace(node, predicate=joined("and", [*conjuncts(node.predicate), *moved]))
+        case plan.Shared():
+            moved = []
         case plan.Filter():
             moved = [term for term in terms if _is_safe(term)]
             node = _pushed(node.input, list(dict.fromkeys([*conjuncts(node.predicate), *moved])))
@@ -142,6 +144,8 @@ def _pruned(node: Node, needed: set[str]) -> Node:
         case plan.Scan():
             paths = tuple(node.paths[name] for name in kept)
             return node if len(kept) == len(node.schema) else replace(node, columns=paths)
+        case plan.Shared():
+            return selection(node, kept)
         case plan.Stored():
             return replace(node, columns=tuple(kept))
         case plan.Project():

@@ -99,7 +99,7 @@ class Scan(Node):
 
 @dataclass(frozen=True, eq=False)
 class Stored(Node):
-    """The `columns` of partitions that a graph already has: persisted ones, or a table in the client's memory."""
+    """The `columns` of partitions that a graph already has: persisted or picked ones, or a table in memory."""
 
     keys: tuple[Any, ...]
     columns: tuple[str, ...]
@@ -232,6 +232,10 @@ class Head(Node):
     rows: int
 
 
+class Shared(Node):
+    """Its input, computed once for several users. A rewrite of one user stops here."""
+
+
 class Union(Node):
     """The partitions of inputs that have the same names and types, one input after another."""
 
@@ -248,13 +252,6 @@ class Repartition(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Pick(Node):
-    """Some partitions. Nothing is pushed below it, since that could change what they hold."""
-
-    positions: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class Map(Node):
     """A user's function of each partition."""
 
@@ -268,11 +265,22 @@ class Map(Node):
         return self.result
 
 
-def asked_device(node: Node) -> str | None:
+def bottom_up(root: Node) -> list[Node]:
+    """Each node once, after its inputs. Asking for tokens in this order needs no deep recursion."""
+    ordered: dict[Node, None] = {}
+    pending = [root]
+    while pending:
+        if waiting := [part for part in pending[-1].inputs if part not in ordered]:
+            pending += waiting
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def asked_device(root: Node) -> str | None:
     """Where a plan's steps run: on the GPU if any of its sources asks for it."""
-    if isinstance(node, Scan | Stored):
-        return node.device
-    return max(map(asked_device, node.inputs), key=(None, "cpu", "auto", "gpu").index)
+    wishes = (node.device for node in bottom_up(root) if isinstance(node, Scan | Stored))
+    return max(wishes, key=(None, "cpu", "auto", "gpu").index)
 
 
 def selection(node: Node, names: list[str]) -> Node:

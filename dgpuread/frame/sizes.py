@@ -77,10 +77,10 @@ def of_table(table: pa.Table, partitions: int) -> Size:
     return Size(table.num_rows, 1, partitions, columns, exact=True)
 
 
-def detached(size: Size) -> Size:
-    """The same guesses, with no hold on the plan that they were made from."""
+def detached(size: Size, partitions: int) -> Size:
+    """The guesses for so many of the partitions, with no hold on the plan that they were made from."""
     columns = {name: Values(_always(each.width()), _always(each.distinct())) for name, each in size.columns.items()}
-    return replace(size, columns=columns, exact=False)
+    return Size(size.rows * partitions / size.partitions, size.share, partitions, columns, size.steady)
 
 
 def measured(size: Size, rows: int) -> Size:
@@ -183,9 +183,6 @@ def _guess(node: Node, *inputs: Size) -> Size:
             return replace(size, rows=size.rows if rows is None else min(rows, size.rows), partitions=node.buckets or 1)
         case plan.Head():
             return replace(size, rows=min(size.rows, node.rows * size.partitions))
-        case plan.Pick():
-            count = len(node.positions)
-            return replace(size, rows=size.rows * count / size.partitions, partitions=count)
         case plan.Union():
             rows = sum(part.rows for part in inputs)
             share = sum(part.rows * part.share for part in inputs) / max(1, rows)

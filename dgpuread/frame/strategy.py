@@ -41,6 +41,8 @@ def choose(node: Node) -> Node:
 
 
 def _sized(node: Node, memory: int) -> Node:
+    if isinstance(node, plan.Shared):
+        return node
     if node.inputs:
         node = replace(node, inputs=tuple(_sized(part, memory) for part in node.inputs))
     partition, whole = max(1, min(LARGEST_PARTITION, memory // PARTITIONS_IN_MEMORY)), memory // WHOLE_TABLES_IN_MEMORY
@@ -108,7 +110,7 @@ def _sieved(node: Node, filters: tuple[KeyFilter, ...]) -> Node:
         case plan.Scan():
             filters = tuple(each for each in filters if node.can_filter(each.columns))
             return plan.Sieve((node,), filters) if filters else node
-        case plan.Stored():
+        case plan.Stored() | plan.Shared():
             return node
         case plan.Join():
             return _sieved_join(node, filters)

@@ -64,7 +64,7 @@ def test_compute_persist_and_futures(client, sales_folder, sales, device, fuse):
     table, column, total = client.gather(client.compute([stored, stored.qty, df.id.sum()]))
     assert_same(table, sales)
     assert (table.device, column.to_arrow(), total) == (device, sales["qty"], sum(range(ROWS)))
-    assert (len(stored), stored.head(2).num_rows) == (ROWS, 2)
+    assert (len(stored), stored.head(2).num_rows, len(stored.partitions[1:])) == (ROWS, 2, ROWS * 3 // 4)
 
 
 @pytest.mark.parametrize("broadcast", [True, False])

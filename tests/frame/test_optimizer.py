@@ -4,11 +4,12 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from dgpuread.frame import collection, lower
+from dgpuread.frame import collection, lower, strategy
 from tests.frame.helpers import ROWS, plan_of, task_names
 from tests.support import assert_same
 
@@ -51,6 +52,32 @@ def test_a_condition_that_could_fail_never_sees_rows_that_were_dropped_before_it
     filtered = dgr.read_parquet(sales_folder, filters=[("id", "<", 128)], device=device)
     for few in (df[df.id < 128], filtered, df.merge(pa.table({"id": range(128)}))):
         assert len(few[few.id.astype("int8") >= 100]) == 28
+
+
+def test_a_costly_step_that_is_used_twice_is_computed_once(cpu_df, reads):
+    def with_noise(table):
+        return table.to_arrow().append_column("noise", [np.random.default_rng().random(len(table))])
+
+    noisy = cpu_df[["id"]].map_partitions(with_noise)
+    assert (noisy.noise - noisy.noise.mean()).sum().compute() == pytest.approx(0, abs=1e-9)
+    assert len(reads) == 4
+    merged = cpu_df.merge(cpu_df[["id"]])
+    text = plan_of(merged[merged.qty > merged.weight.mean()].item)
+    assert "Scan [id, item, qty, weight]" in text and "Shared result 1, as above" in text
+
+
+def test_a_frame_may_be_merged_with_its_own_aggregates_again_and_again(cpu_df):
+    frame = cpu_df[["id"]]
+    for i in range(30):
+        frame = frame.merge(frame.groupby("id").agg(**{f"n{i}": ("id", "size")}))
+    assert frame.n29.sum().compute() == ROWS
+
+
+def test_a_loop_may_concatenate_hundreds_of_frames(cpu_df):
+    frame = cpu_df
+    for _ in range(300):
+        frame = dgr.concat([frame, cpu_df])
+    assert len(frame) == 301 * ROWS
 
 
 def test_len_comes_from_the_footers(cpu_df, reads):
@@ -123,6 +150,7 @@ def random_step(rng, frame, other):
             lambda: frame.sort_values([x, y, z], npartitions=2).drop_duplicates([x, y]),
             lambda: frame.nlargest(30, [x, y, z]),
             lambda: dgr.concat([frame, other[other[z] < 2]]),
+            lambda: frame[[x, y]].merge(frame[one].groupby(x)[z].max(), how),
             lambda: frame.repartition(npartitions=3),
         ]
     )()
@@ -137,6 +165,5 @@ def test_random_queries_give_the_same_rows_with_no_optimizer(cpu_df, seed, monke
         frame = random_step(rng, frame, other)
     frame = frame[rng.sample("abc", 2)]
     optimized = frame.to_arrow(scheduler="sync")
-    monkeypatch.setattr(collection, "optimize", lambda node: node)
-    monkeypatch.setattr(collection.strategy, "_sieved", lambda node, filters: node)
+    monkeypatch.setattr(collection, "planned", lambda node: strategy._sized(node, strategy.DEFAULT_MEMORY))
     assert_same(frame.copy().to_arrow(scheduler="sync"), optimized, ordered=False)

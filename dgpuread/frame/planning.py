@@ -1,0 +1,73 @@
+"""From a frame's plan to one that can be lowered, with each costly step that is used twice computed once.
+
+Such a step cuts the plan in parts, which are optimized one by one. No condition moves into it, and it has the columns
+that any of its users needs. A scan is not costly: each user reads its own columns and rows.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from dgpuread.frame import plan
+from dgpuread.frame.optimizer import optimize
+from dgpuread.frame.plan import Node, Shared, bottom_up, selection
+from dgpuread.frame.strategy import choose
+from dgpuread.ops.expressions import columns_of
+
+_COSTLY = (plan.Join, plan.Grouping, plan.Sort, plan.Map)
+
+
+def planned(root: Node) -> Node:
+    root, cuts = _cut(root)
+    parts: dict[Node, Node] = {}
+    needed: dict[Node, set[str]] = defaultdict(set)
+    for cut in [root, *reversed(cuts)]:
+        if cut is root or cut in needed:
+            part = cut if cut is root else selection(cut.input, [n for n in cut.schema.names if n in needed[cut]])
+            parts[cut] = optimize(part)
+            for used, names in _uses(parts[cut]):
+                needed[used].update(names)
+    done: dict[Node, Node] = {}
+    for cut, part in reversed(parts.items()):
+        chosen = choose(_linked(part, done) if done else part)
+        done[cut] = chosen if cut is root else Shared((chosen,))
+    return done[root]
+
+
+def _cut(root: Node) -> tuple[Node, list[Node]]:
+    """The plan with a Shared above each step to be computed once, and those, each after the ones that it uses."""
+    nodes = bottom_up(root)
+    if all(len(node.inputs) < 2 for node in nodes):
+        return root, []
+    distinct = {node.token: node for node in nodes}
+    users = Counter(part.token for node in distinct.values() for part in node.inputs)
+    made: dict[str, Node] = {}
+    costly, cuts = set[str](), list[Node]()
+    for token, node in distinct.items():
+        inputs = tuple(made[part.token] for part in node.inputs)
+        made[token] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        if isinstance(node, _COSTLY) or any(part.token in costly for part in node.inputs):
+            costly.add(token)
+            if users[token] > 1:
+                made[token] = Shared((made[token],))
+                cuts.append(made[token])
+    return made[root.token], cuts
+
+
+def _uses(node: Node) -> Iterator[tuple[Node, list[str]]]:
+    """The optimizer puts a selection above a Shared unless all its columns are used."""
+    if isinstance(node, Shared):
+        yield node, node.schema.names
+    elif isinstance(node, plan.Project) and isinstance(node.input, Shared):
+        yield node.input, [name for _, value in node.columns for name in columns_of(value)]
+    else:
+        for part in node.inputs:
+            yield from _uses(part)
+
+
+def _linked(node: Node, done: Mapping[Node, Node]) -> Node:
+    if isinstance(node, Shared):
+        return done[node]
+    return replace(node, inputs=tuple(_linked(part, done) for part in node.inputs)) if node.inputs else node
