@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import errno
 import functools
@@ -29,6 +30,8 @@ _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 _TRY_LATER = (408, 429)  # the HTTP statuses below 500 that may pass
 
+retried: collections.Counter[str] = collections.Counter()  # by this process, for reports
+
 T = TypeVar("T")
 Wanted = list[tuple[int, np.ndarray]]  # offsets in a file, and the arrays to fill from there
 
@@ -42,7 +45,7 @@ class _ShortRead(OSError):
     pass
 
 
-def _retrying(name: str, action: Callable[[], T]) -> T:
+def retrying(name: str, action: Callable[[], T]) -> T:
     """The result of `action`. An error names the file, and drops the original, which may quote credentials."""
     deadline = monotonic() + PATIENCE
     for attempt in range(1, ATTEMPTS + 1):
@@ -54,6 +57,7 @@ def _retrying(name: str, action: Callable[[], T]) -> T:
             failure, may_pass = _explain(name, error, attempt)
         if not may_pass or attempt == ATTEMPTS or (attempt > 1 and monotonic() > deadline):
             break
+        retried["requests"] += 1
         sleep(FIRST_BACKOFF * 2 ** (attempt - 1) * random.uniform(0.5, 1))
     raise failure
 
@@ -157,9 +161,9 @@ class RemoteFile:
         self._compare(info, f"/{info['size']}")
 
 
-def _all(actions: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
+def run_all(actions: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
     """The results of named actions, run at once. After an error, none is left running."""
-    futures = [threads.requests().submit(_retrying, name, action) for name, action in actions]
+    futures = [threads.requests().submit(retrying, name, action) for name, action in actions]
     try:
         return [future.result() for future in futures]
     finally:
@@ -194,32 +198,33 @@ def _fill(file: RemoteFile, start: int, stop: int, wanted: Wanted) -> None:
 def read_remote(wanted: Mapping[RemoteFile, Wanted]) -> None:
     """Fill the arrays, from files that are still the ones that were listed."""
     requests = [(file, *request) for file, parts in wanted.items() for request in _coalesced(parts)]
-    _all([(request[0].name, functools.partial(_fill, *request)) for request in requests])
-    _all([(file.name, file.check_unchanged) for file in wanted if not file._direct])
+    run_all([(request[0].name, functools.partial(_fill, *request)) for request in requests])
+    run_all([(file.name, file.check_unchanged) for file in wanted if not file._direct])
 
 
 def list_remote(urls: list[str], options: Mapping[str, Any] | None, filesystem: Any, listing: Listing) -> None:
     """Add the files that URLs, or paths on `filesystem`, name."""
-    located = [_locate(url, options, filesystem) for url in urls]
+    located = [locate(url, options, filesystem) for url in urls]
     for local, places in itertools.groupby(located, lambda place: _speaks(place[0], "local")):
         if local:
             list_local([path for _, path in places], listing)
             continue
-        actions = [(_name(*place), functools.partial(_find, *place)) for place in places]
-        for (name, _), found in zip(actions, _all(actions), strict=True):
+        actions = [(name_of(*place), functools.partial(_find, *place)) for place in places]
+        for (name, _), found in zip(actions, run_all(actions), strict=True):
             if not found:
                 raise nothing_found(name)
             for file, relative in found:
                 listing.add(file, file.name, relative, file.size, file.version)
 
 
-def _locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
+def locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
     import fsspec
 
     options = dict(options or {})
     if filesystem is None:
         if url.startswith(("s3://", "s3a://")):  # else ten requests run at once
-            options["config_kwargs"] = {"max_pool_connections": threads.REQUESTS, **options.get("config_kwargs", {})}
+            given = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+            options["config_kwargs"] = {"max_pool_connections": threads.REQUESTS, **given}
         return fsspec.url_to_fs(url, **options)
     if isinstance(filesystem, str):
         filesystem = fsspec.filesystem(filesystem, **options)
@@ -232,7 +237,7 @@ def _locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tup
     return filesystem, filesystem._strip_protocol(url)
 
 
-def _name(filesystem: Any, path: str) -> str:
+def name_of(filesystem: Any, path: str) -> str:
     return without_credentials(path if "://" in path else filesystem.unstrip_protocol(path))
 
 
@@ -261,7 +266,7 @@ def _find(filesystem: Any, path: str) -> list[tuple[RemoteFile, str]]:
 
 
 def _described(filesystem: Any, path: str, info: Mapping[str, Any]) -> RemoteFile:
-    name = _name(filesystem, path)
+    name = name_of(filesystem, path)
     if info.get("size") is None:
         raise UnsupportedError(f"{name}: the server does not say how large the file is")
     return RemoteFile(filesystem, path, name, int(info["size"]), _version(info))
