@@ -19,50 +19,43 @@ ABSENT = -1
 
 
 @dataclass(frozen=True)
-class Binary:
-    """Where a string lies in the data, as the columns NAME_at and NAME_size. Both are 0 if it is absent."""
-
+class _Named:
     name: str
+
+
+class Binary(_Named):
+    """Where a string lies in the data, as the columns NAME_at and NAME_size. Both are 0 if it is absent."""
 
 
 @dataclass(frozen=True)
-class Raw:
+class Raw(_Named):
     """Like Binary, for the encoded bytes of any value. `inner` reads that value too."""
 
-    name: str
     inner: Field = None
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(_Named):
     """The id of the field that a union has set."""
 
-    name: str
 
-
-@dataclass(frozen=True)
-class Bits:
+class Bits(_Named):
     """A list of small integers, as a mask."""
 
-    name: str
-
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(_Named):
     """A list. Its items are the next rows of the table NAME, and the column NAME counts them."""
 
-    name: str
     item: Field
 
 
 @dataclass(frozen=True)
-class Chain:
+class Chain(_Named):
     """Like Rows, for structs that are each followed by as many bytes as their column `body` says.
 
     It makes up a whole message, holds no Rows, and ends quietly at a struct that is cut off or damaged.
     """
 
-    name: str
     item: Field
     body: str
 
