@@ -81,6 +81,7 @@ def _all_files(bench: Bench, workload: str) -> None:
             window = max(0, notes["peak_gib"] - MEMORY_FACTOR * notes["output_gib"])
             case.goal(f"GiB over {MEMORY_FACTOR}x the output", window, at_most=MEMORY_WINDOW_GIB)
         if workload in HEADLINE and bench.peer("pyarrow"):  # to host memory; it takes seconds, so it runs once
+            pq.read_table(files[:1], columns=[], partitioning=None)  # its imports are not to be timed
             case.time("pyarrow", lambda: pq.read_table(files, partitioning=None), repeats=1, warm_up=False)
 
 
