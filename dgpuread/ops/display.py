@@ -57,14 +57,14 @@ def _cells(table: Table, start: int, stop: int) -> list[list[str]]:
     return [[_shortened(_spelled(column[row])) for column in plain.columns] for row in range(plain.num_rows)]
 
 
-def _grid(table: Table, total_rows: int | None) -> list[list[str]]:
+def _grid(table: Table, unknown_rows: bool) -> list[list[str]]:
     """A row of names, one of types, and those of values."""
     shown = replace(table, columns=table.columns[:MAX_COLUMNS])
     fields, rows = list(table.schema)[:MAX_COLUMNS], table.num_rows
     grid = [[_shortened(field.name) for field in fields], [_shortened(str(field.type)) for field in fields]]
     gap = [[GAP] * len(fields)]
-    if total_rows is not None and total_rows != rows:
-        grid += _cells(shown, 0, MAX_ROWS) + gap
+    if unknown_rows:
+        grid += gap
     elif rows > MAX_ROWS:
         grid += _cells(shown, 0, MAX_ROWS // 2) + gap + _cells(shown, rows - MAX_ROWS // 2, rows)
     else:
@@ -72,29 +72,30 @@ def _grid(table: Table, total_rows: int | None) -> list[list[str]]:
     return [[*row, GAP] for row in grid] if len(table.columns) > MAX_COLUMNS else grid
 
 
-def _summary(table: Table, total_rows: int | None) -> str:
-    counts = {"row": table.num_rows if total_rows is None else total_rows, "column": len(table.columns)}
+def _summary(table: Table) -> str:
+    counts = {"row": table.num_rows, "column": len(table.columns)}
     size = " x ".join(f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())
     return f"{size} on the {table.device.upper()}"
 
 
-def as_text(table: Table, total_rows: int | None = None) -> str:
-    """As many columns as the terminal has room for. With `total_rows`, `table` is the start of a longer one."""
+def as_text(table: Table, summary: str | None = None) -> str:
+    """As many columns as the terminal has room for. With a `summary`, that stands in place of the rows."""
     from rich.cells import cell_len
 
-    grid = _grid(table, total_rows)
+    grid = _grid(table, summary is not None)
     widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
     while len(widths) > 2 and sum(widths) + len(SPACING) * (len(widths) - 1) > shutil.get_terminal_size().columns:
         grid, widths = [[*row[:-2], GAP] for row in grid], [*widths[:-2], len(GAP)]
     padded = ([" " * (width - cell_len(cell)) + cell for cell, width in zip(row, widths, strict=True)] for row in grid)
-    return "\n".join([*(SPACING.join(row) for row in padded if row), f"[{_summary(table, total_rows)}]"])
+    return "\n".join([*(SPACING.join(row) for row in padded if row), f"[{printable(summary or _summary(table))}]"])
 
 
-def as_html(table: Table, total_rows: int | None = None) -> str:
+def as_html(table: Table, summary: str | None = None) -> str:
     def row(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    names, kinds, *values = _grid(table, total_rows)
+    names, kinds, *values = _grid(table, summary is not None)
     head, body = row(names, "th") + row(kinds, "td"), "".join(row(cells, "td") for cells in values)
-    content = f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{_summary(table, total_rows)}</p>"
+    last = html.escape(summary or _summary(table))
+    content = f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{last}</p>"
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'  # or a notebook reads $...$ as mathematics

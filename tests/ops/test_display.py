@@ -13,7 +13,7 @@ def test_a_long_table_shows_its_first_and_last_rows(device):
     assert lines[7:9] == ["  ...     ...", "  995    null"]
     assert lines[-1] == f"[1,000 rows x 2 columns on the {device.upper()}]"
     assert repr(table["n"]).splitlines()[-2] == "  999"
-    assert as_text(table, total_rows=5000).splitlines()[-3:-1] == ["    9    null", "  ...     ..."]
+    assert as_text(table, summary="not computed").splitlines()[2:] == ["  ...     ...", "[not computed]"]
 
 
 def test_every_type_prints_alike_from_both_devices():

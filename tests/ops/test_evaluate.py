@@ -468,6 +468,7 @@ def test_random_expressions_give_the_same_on_both_devices(seed):
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.unsanitized
 def test_a_kernel_with_every_step_compiles_with_nvrtc(architecture, gpu):
     kinds = {
         "i": pa.int64(),

@@ -82,6 +82,7 @@ def test_a_condition_has_no_truth_value():
         (col("a") == 1) and (col("s") == "x")
 
 
+@pytest.mark.unsanitized
 def test_long_chains_and_shared_parts_stay_cheap():
     assert rows_kept(functools.reduce(operator.or_, (col("a") == value for value in range(3, 1200)))) == [2, 4]
     doubled = functools.reduce(lambda x, _: x + x, range(55), col("a"))
