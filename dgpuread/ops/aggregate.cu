@@ -25,16 +25,17 @@ struct Slice {
     i64 groups, start, stop;
 };
 
+template <class T> DEVICE void load_typed(const void* data, const i64 (&rows)[ITEMS], i64 (&out)[ITEMS]) {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) out[item] = static_cast<const T*>(data)[rows[item]];
+}
+
 // The type is chosen outside the loop, so that all of a thread's loads are in flight together.
 DEVICE void load_integers(const void* data, int width, const i64 (&rows)[ITEMS], i64 (&out)[ITEMS]) {
-    const auto load = [&](const auto* typed) {
-#pragma unroll
-        for (int item = 0; item < ITEMS; ++item) out[item] = typed[rows[item]];
-    };
-    if (width == 8) load(static_cast<const i64*>(data));
-    else if (width == 4) load(static_cast<const i32*>(data));
-    else if (width == 2) load(static_cast<const i16*>(data));
-    else load(static_cast<const i8*>(data));
+    if (width == 8) load_typed<i64>(data, rows, out);
+    else if (width == 4) load_typed<i32>(data, rows, out);
+    else if (width == 2) load_typed<i16>(data, rows, out);
+    else load_typed<i8>(data, rows, out);
 }
 
 // An operation makes a Cell of a row, from its LIMBS words; joins two Cells; and joins one to memory atomically.
@@ -191,7 +192,7 @@ struct Output {
     i32 limbs;              // of a DECIMAL
 };
 
-// A thread owns one group in every output.
+// A thread owns one group in every output. `overflows` is null when there are too few rows for any.
 KERNEL(THREADS) write_outputs(const Output* outputs, int count, i64 groups, u32* overflows) {
     const i64 group = global_thread();
     for (int index = 0; index < count && group < groups; ++index) {
@@ -205,7 +206,7 @@ KERNEL(THREADS) write_outputs(const Output* outputs, int count, i64 groups, u32*
             out.data[group] = __double_as_longlong(to_double(value) / out.unit);
             continue;
         }
-        if (!is_negative(add(magnitude(value), load_widened(out.limit, MOST_WORDS, 1))))
+        if (overflows && !is_negative(add(magnitude(value), load_widened(out.limit, MOST_WORDS, 1))))
             atomicOr(overflows + index, 1u);
 #pragma unroll
         for (int i = 0; i < MOST_WORDS; ++i)

@@ -184,12 +184,13 @@ def reduce_groups(groups: Groups, reductions: Sequence[Reduction]) -> list[AnyCo
     cells, addresses = _accumulate(groups, list(dict.fromkeys(sources)))
     made = [_output(r.function, s, addresses[s], groups.count) for r, s in zip(reductions, sources, strict=True)]
     outputs = cuda.upload(np.array([output for _, output in made], KERNELS.struct("Output")))
-    overflows, threads = cuda.zeros(4 * len(made)), KERNELS.constant("THREADS")
+    pairs = [(source, column) for source, (column, _) in zip(sources, made, strict=True)]
+    risky = any(_may_overflow(groups, source.column.type, column.type) for source, column in pairs)
+    overflows, threads = cuda.zeros(4 * len(made)) if risky else None, KERNELS.constant("THREADS")
     blocks = cuda.blocks_for(groups.count, threads)
     KERNELS.launch("write_outputs", blocks, threads, outputs, len(made), groups.count, overflows)
     del cells
-    pairs = [(source, column) for source, (column, _) in zip(sources, made, strict=True)]
-    if any(_may_overflow(groups, source.column.type, column.type) for source, column in pairs):
+    if overflows:
         for position in np.flatnonzero(cuda.download(overflows, np.uint32)).tolist():
             raise _overflow(reductions[position].name, pairs[position][1].type)
     return [

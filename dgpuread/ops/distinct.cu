@@ -14,7 +14,7 @@ constexpr i64 NO_GROUP = -1;
 
 struct Grouping {
     ColumnView first_keys[2];  // here they are operands, which spares a load for every field
-    const ColumnView* keys;
+    const ColumnView* keys;    // all of them, if there are more or some are required
     u32* leaders;  // a bit for each position
     u32* counts;   // of the bits in each word of leaders
     void* ids;

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.gather import take
-from dgpuread.ops.hashing import column_views
+from dgpuread.ops.hashing import address, column_views
 from dgpuread.ops.mask import index_type
 from dgpuread.ops.sort_key import check_flat, comparable, sort_keys
 from dgpuread.ops.table import Table
@@ -68,12 +68,14 @@ class _Numbering:
         self.keys, self.length = keys, len(keys[0])
         self.kind = index_type(4 * self.length)  # an id first holds a slot, and there are under four for each row
         self.words = bitmap_bytes(self.length) // 4
-        self.marks, self.ids = cuda.empty(8 * self.words), cuda.empty(self.kind.byte_width * self.length)
-        self.counts = self.marks.view(4 * self.words)
+        self.ids = cuda.empty(self.kind.byte_width * self.length)
+        # The leaders, their counts, and a kernel's flags as one count more, so that the sums bring those back too.
+        self.marks, self.starts = cuda.empty(8 * self.words + 4), cuda.empty(8 * (self.words + 2))
+        self.counts, self.flags = self.marks.view(4 * self.words), self.marks.view(8 * self.words)
         views = column_views(keys)
         required *= bool((views["validity"] | views["entry_validity"]).any())
-        self.views = cuda.upload(views)
-        pointers = (self.views.ptr, self.marks.ptr, self.counts.ptr, self.ids.ptr)
+        self.views = cuda.upload(views) if required or len(keys) > 2 else None
+        pointers = map(address, (self.views, self.marks, self.counts, self.ids))
         fields = (views[[0, -1]], *pointers, self.length, len(keys), required, self.kind.byte_width, last)
         self.grouping = np.array([fields], KERNELS.struct("Grouping"))
 
@@ -81,11 +83,11 @@ class _Numbering:
         threads = KERNELS.constant("THREADS")
         KERNELS.launch(kernel, striding_blocks(self.length, threads), threads, self.grouping, *arguments)
 
-    def count(self, flag: cuda.Buffer) -> tuple[int, int]:
-        """The number of marks, and the value of `flag`, in one wait."""
-        self.starts = cuda.prefix_sum(self.counts, self.words, 4)
-        total, flagged = cuda.download_all([self.starts.view(8 * self.words), flag])
-        return int(total.view(np.int64)[0]), int(flagged[0])
+    def count(self) -> tuple[int, int]:
+        """The number of leaders, and the flags."""
+        cuda.prefix_sum(self.counts, self.words + 1, 4, out=self.starts)
+        total, with_flags = cuda.download(self.starts.view(8 * self.words), np.int64).tolist()
+        return total, with_flags - total
 
     def finish(self, count: int, slots: cuda.Buffer | None) -> Groups:
         rows = cuda.empty(self.kind.byte_width * count)
@@ -97,19 +99,19 @@ class _Numbering:
         """None when the groups, of which there are `at_most` so many, do not fit in `limit` slots."""
         ample, threads = 1 << (2 * at_most - 1).bit_length(), KERNELS.constant("THREADS")
         capacity = min(ample, limit or ample)
-        slots, gave_up = cuda.fill(cuda.empty(8 * capacity), 0xFF), cuda.zeros(4)
-        self.launch("insert_rows", slots, capacity, capacity if capacity == ample else PATIENCE, gave_up)
+        slots = cuda.fill(cuda.empty(8 * capacity), 0xFF)
         cuda.fill(self.marks, 0)
+        self.launch("insert_rows", slots, capacity, capacity if capacity == ample else PATIENCE, self.flags)
         KERNELS.launch("mark_slots", cuda.blocks_for(capacity, threads), threads, self.grouping, slots, capacity)
-        count, full = self.count(gave_up)
+        count, full = self.count()
         return None if full else self.finish(count, slots)
 
     def run(self) -> Groups:
         if groups := self.by_hashing(self.length, SMALL_SLOTS):
             return groups
-        trends = cuda.zeros(4)
-        self.launch("mark_runs", cuda.upload(sort_keys(self.keys)), trends)
-        runs, seen = self.count(trends)
+        cuda.fill(self.flags, 0)
+        self.launch("mark_runs", cuda.upload(sort_keys(self.keys)), self.flags)
+        runs, seen = self.count()
         if seen != KERNELS.constant("RISES") | KERNELS.constant("FALLS"):  # sorted keys need no table
             return self.finish(runs, None)
         groups = self.by_hashing(runs, MEDIUM_SLOTS) or self.by_hashing(runs, None)

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from dgpuread import cuda
 from dgpuread.errors import SchemaError
 from dgpuread.ops import sort, sort_radix
 from dgpuread.ops.concat import concat
@@ -95,6 +96,16 @@ def test_rows_of_many_tiles_sort_stably(length):
 @pytest.mark.parametrize("keys", [random_array(pa.int8(), 100), pa.array(["same"] * 100)], ids=["mixed", "tied"])
 def test_the_top_rows_are_the_start_of_the_sort(numbered, keys, k):
     assert rows_of(top_k(numbered(k=keys), k, ["k"], False)) == python_order([keys], [False], "last")[: max(0, k)]
+
+
+def test_the_top_rows_are_found_without_sorting_the_rest(monkeypatch):
+    monkeypatch.setattr(sort, "FEW_ROWS", 64)
+    keys = np.random.default_rng(0).permutation(20_000)
+    table = Table.from_arrow(pa.table({"k": keys, "row": np.arange(len(keys))}), "gpu")
+    cuda.budget.reset_peak()
+    before = cuda.budget.in_use
+    assert rows_of(top_k(table, 3, ["k"])) == np.argsort(keys)[:3].tolist()
+    assert cuda.budget.peak - before < 4 * len(keys)
 
 
 def sort_in_ranges(tables, by, parts, *order):
