@@ -111,11 +111,20 @@ DEVICE u16 to_half(double value) {
     return sign | ((exponent + 14 << 10) + int(rint(ldexp(fabs(value), 10 - exponent))));
 }
 
+template <class T> DEVICE T from_words(u64 word) { return T(word); }
+template <> DEVICE float from_words<float>(u64 word) { return __uint_as_float(word); }
+template <> DEVICE double from_words<double>(u64 word) { return __longlong_as_double(word); }
+template <class T> DEVICE T from_words(u64 low, u64 high) { return u128(high) << 64 | low; }
+
+template <class T> DEVICE T from_words(u64 first, u64 second, u64 third, u64 fourth) {
+    return {from_words<u128>(first, second), from_words<u128>(third, fourth)};
+}
+
 template <class T> DEVICE T load(u64 address, i64 row) { return __ldg(reinterpret_cast<const T*>(address) + row); }
 template <> DEVICE bool load<bool>(u64 address, i64 row) { return load<u8>(address, row); }
 
 template <> DEVICE i128 load<i128>(u64 address, i64 row) {
-    return u128(load<u64>(address, 2 * row + 1)) << 64 | load<u64>(address, 2 * row);
+    return from_words<i128>(load<u64>(address, 2 * row), load<u64>(address, 2 * row + 1));
 }
 
 template <> DEVICE i256 load<i256>(u64 address, i64 row) {
@@ -138,6 +147,27 @@ DEVICE void store_valid(u64 validity, i64 row, bool live, bool valid) {
 }
 
 template <class T> DEVICE void store(u64 address, i64 row, T value) { reinterpret_cast<T*>(address)[row] = value; }
+
+// A block takes ROWS rows a thread. The first word of `constants` is for the number of a step that fails.
+template <class Row, int ROWS, class Words> DEVICE void evaluate_tile(const Words& words, u64 constants, i64 rows) {
+    const i64 start = i64(blockIdx.x) * THREADS * ROWS, first = start + threadIdx.x;
+    u32 failure = NO_FAILURE;
+    if (ROWS > 1 && start + THREADS * ROWS <= rows) {  // with no branch on the row, every load precedes the stores
+        Row results[ROWS];
+#pragma unroll
+        for (int i = 0; i < ROWS; ++i)
+            results[i] = Row::compute(words, constants, first + i * THREADS, first + i * THREADS, failure);
+#pragma unroll
+        for (int i = 0; i < ROWS; ++i) results[i].write(words, first + i * THREADS, true);
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < ROWS; ++i) {
+            const i64 slot = first + i * THREADS;
+            Row::compute(words, constants, lesser(slot, rows - 1), slot, failure).write(words, slot, slot < rows);
+        }
+    }
+    if (failure != NO_FAILURE) atomicMin(reinterpret_cast<u32*>(constants), failure);
+}
 
 // How many leading bytes of `count` are the same.
 DEVICE i64 agreement(const u8* a, const u8* b, i64 count) {

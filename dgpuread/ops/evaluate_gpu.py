@@ -28,6 +28,7 @@ HEADER = cuda.Module("ops/evaluate.cuh")
 SHORT_KERNEL_STEPS, SHORT_KERNEL_ROWS = 40, 4
 # NVRTC's time grows with the square of a kernel's length. The parts of a long filter are alike, and share a kernel.
 LONGEST_PART = 128
+ARGUMENT_WORDS = 500  # fit the 4 KiB of a kernel's arguments. More than these are read from memory
 ALIGNMENT = 16  # of the widest load that a kernel makes
 
 _C_TYPES = {
@@ -49,33 +50,23 @@ _FLOAT_COMPARISONS = _COMPARISONS | {"lt": "{0} < {1}", "gt": "{0} > {1}"}  # Na
 
 _SOURCE = """#include "ops/evaluate.cuh"
 
-constexpr int ROWS = {rows};
+struct Words {{ {words}; }};
 
-struct Results {{
+struct Row {{
     {fields}
-}};
 
-// `slot` is this thread's own even past the last row, where `row` is the last row again.
-DEVICE Results compute(const u64* __restrict__ words, i64 row, i64 slot, u32& failure) {{
-    {statements}
-    return {{{results}}};
-}}
+    // `slot` is this thread's own even past the last row, where `row` is the last row again.
+    static DEVICE Row compute(const Words& words, u64 constants, i64 row, i64 slot, u32& failure) {{
+        {statements}
+        return {{{results}}};
+    }}
 
-KERNEL(THREADS) evaluate(const u64* __restrict__ words, u32* first_failure, i64 rows) {{
-    const i64 first = i64(blockIdx.x) * THREADS * ROWS + threadIdx.x;
-    u32 failure = NO_FAILURE;
-    Results results[ROWS];
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i)
-        results[i] = compute(words, lesser(first + i * THREADS, rows - 1), first + i * THREADS, failure);
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {{
-        const i64 row = first + i * THREADS;
-        const bool live = row < rows;
+    DEVICE void write(const Words& words, i64 row, bool live) const {{
         {stores}
     }}
-    if (failure != NO_FAILURE) atomicMin(first_failure, failure);
-}}
+}};
+
+KERNEL(THREADS) evaluate(Words words, u64 constants, i64 rows) {{ evaluate_tile<Row, {rows}>(words, constants, rows); }}
 """
 
 
@@ -109,6 +100,7 @@ class Program:
     def __init__(self, inputs: Mapping[Step, bool], outputs: Sequence[Step]) -> None:
         self._steps, self._outputs = in_order(outputs, inputs), outputs
         self._words = [HEADER.constant("NO_FAILURE")]  # which the kernel overwrites
+        self._nulls = any(inputs.get(step) for step in self._steps)  # one kernel for any mix of bitmaps, one for none
         self._arrays: dict[int, np.ndarray] = {}  # by the word that says where each lies
         self._buffers: dict[int, Callable[[Mapping[Step, DeviceColumn]], cuda.Buffer | None]] = {}
         self._rooms: list[int] = []  # the words for the addresses of room to print in
@@ -122,10 +114,12 @@ class Program:
         for number, step in enumerate(outputs):
             self._store(number, step)
         results = [self._values[step] for step in outputs]
+        self._can_fail, self._by_value = any(step.failure for step in self._steps), len(self._words) <= ARGUMENT_WORDS
         self.source = _SOURCE.format(
+            words=f"u64 at[{len(self._words)}]" if self._by_value else "const u64* at",
             rows=self._per_thread,
             fields="\n    ".join(f"{value.type} value{i}; bool valid{i};" for i, value in enumerate(results)),
-            statements="\n    ".join(self._statements),
+            statements="\n        ".join(self._statements),
             results=", ".join(f"{value.name}, {value.valid}" for value in results),
             stores="\n        ".join(self._stores),
         )
@@ -134,12 +128,12 @@ class Program:
 
     def _word(self, value: int) -> str:
         self._words.append(value % 2**64)
-        return f"words[{len(self._words) - 1}]"
+        return f"words.at[{len(self._words) - 1}]"
 
     def _array(self, values: np.ndarray) -> str:
         """The address of constants that travel behind the words."""
         self._arrays[len(self._words)] = values
-        return f"u64(words + {self._word(0)})"
+        return f"constants + {self._word(0)}"
 
     def _buffer(self, step: Step, name: str, entries: bool = False) -> str:
         """The address of a buffer of an input or an output, or with `entries`, of its dictionary."""
@@ -154,7 +148,7 @@ class Program:
             return np.append(data, np.zeros(-len(data) % ALIGNMENT, np.uint8)).view(np.uint64)
 
         parts = [padded(values) for values in (np.array(self._words, np.uint64), *self._arrays.values())]
-        parts[0][list(self._arrays)] = np.cumsum(list(map(len, parts)))[:-1]
+        parts[0][list(self._arrays)] = np.cumsum([part.nbytes for part in parts])[:-1]
         return np.concatenate(parts)
 
     def _literal(self, step: Step, kind: str) -> str:
@@ -164,10 +158,8 @@ class Program:
         bits, width = step.value, item_width(machine_type(step.type))
         if pa.types.is_floating(machine_type(step.type)):
             bits = np.array(bits, f"f{width}").view(f"u{width}")
-        start = len(self._words)
-        for shift in range(0, 8 * width, 64):
-            self._word(int(bits) >> shift)
-        return f"load<{kind}>(u64(words + {start}), 0)"
+        words = ", ".join(self._word(int(bits) >> shift) for shift in range(0, 8 * width, 64))
+        return f"from_words<{kind}>({words})"
 
     def _load(self, step: Step, entries: bool = False) -> str:
         """An input's value in this row, or with `entries`, the one that its code stands for."""
@@ -176,6 +168,11 @@ class Program:
         if _c_type(kind) != "Text":
             return f"load<{_c_type(kind)}>({data}, {row})"
         return f"load_text({data}, {self._buffer(step, 'offsets', entries)}, {self._word(_fixed_width(kind))}, {row})"
+
+    def _is_valid(self, step: Step, entries: bool = False) -> str:
+        if not self._nulls:
+            return "true"
+        return f"load_valid({self._buffer(step, 'validity', entries)}, {self._code(step) if entries else 'row'})"
 
     def _code(self, step: Step) -> str:
         return f"load<i32>({self._buffer(step, 'data')}, row)"
@@ -200,7 +197,7 @@ class Program:
                 )
             return _Value(name, kind, "false" if step.value is None else "true", step.value is None)
         if step in inputs:
-            self._statements.append(f"const bool {valid} = load_valid({self._buffer(step, 'validity')}, row);")
+            self._statements.append(f"const bool {valid} = {self._is_valid(step)};")
             if kind:
                 self._statements.append(f"const {kind} {name} = {self._load(step)};")
             return _Value(name, kind, valid, inputs[step])
@@ -225,8 +222,7 @@ class Program:
             case "require":
                 return a.valid, a.nullable
             case "decode":
-                bitmap = self._buffer(step.args[0], "validity", entries=True)
-                return f"{a.valid} && load_valid({bitmap}, {self._code(step.args[0])})", a.nullable
+                return f"{a.valid} && {self._is_valid(step.args[0], entries=True)}", a.nullable
             case "choose":
                 nullable = args[1].nullable or (b.nullable and not step.value)
                 return f"{a.valid} & {a.name} ? {args[1].valid} : {b.valid}", nullable
@@ -280,12 +276,13 @@ class Program:
     def _store(self, number: int, step: Step) -> None:
         """For text, the kernel gives each row's address as the column's data, and its size as the offset."""
         kind = self._values[step].type
-        result, valid = f"results[i].value{number}", f"results[i].valid{number}"
+        result, valid = f"value{number}", f"valid{number}"
         parts = {"data": f"{valid} ? {result} : {kind}{{}}"}
         if kind == "Text":
             width = self._word(_fixed_width(step.type))
             parts = {"data": f"{valid} ? u64({result}.data) : 0", "offsets": f"{valid} ? u64({result}.size) : {width}"}
-        self._stores.append(f"store_valid({self._buffer(step, 'validity')}, row, live, {valid});")
+        if self._nulls or self._values[step].nullable:
+            self._stores.append(f"store_valid({self._buffer(step, 'validity')}, row, live, {valid});")
         self._stores += [f"if (live) store({self._buffer(step, name)}, row, {item});" for name, item in parts.items()]
 
     def _allocated(self, step: Step, rows: int) -> DeviceColumn:
@@ -302,14 +299,16 @@ class Program:
         rooms = {word: cuda.empty(HEADER.constant("PRINT_BYTES") * (rows + threads)) for word in self._rooms}
         for word, buffer in (rooms | {word: find(columns) for word, find in self._buffers.items()}).items():
             filled[word] = address(buffer)
-        words = cuda.upload(filled)
-        self._module.launch("evaluate", cuda.blocks_for(rows, threads * self._per_thread), threads, words, words, rows)
+        constants = cuda.upload(filled) if self._arrays or self._can_fail or not self._by_value else cuda.empty(0)
+        blocks = cuda.blocks_for(rows, threads * self._per_thread)
+        self._module.launch("evaluate", blocks, threads, filled if self._by_value else constants, constants, rows)
         totals = [cuda.prefix_sum(c.offsets, rows, out=c.offsets).view(8 * rows) for c in results.values() if c.offsets]
-        if not totals and not any(step.failure for step in self._steps):
+        if not totals and not self._can_fail:
             return results
-        failure, *sizes = np.concatenate(cuda.download_all([words.view(0, 8), *totals])).view(np.int64)
-        if failure != HEADER.constant("NO_FAILURE"):
-            raise self._steps[failure].error()
+        numbers = np.concatenate(cuda.download_all([*totals, constants.view(0, 8 * self._can_fail)])).view(np.int64)
+        if self._can_fail and numbers[-1] != HEADER.constant("NO_FAILURE"):
+            raise self._steps[numbers[-1]].error()
+        sizes = numbers.tolist()
         return {step: _with_text(c, sizes.pop(0)) if c.offsets else c for step, c in results.items()}
 
 
