@@ -23,7 +23,7 @@ from tests.format.writer import (
     parquet_file,
     written,
 )
-from tests.support import random_table
+from tests.support import assert_same, random_table
 
 
 def repeated(name, *fields, **options):
@@ -86,7 +86,6 @@ def test_any_combination_has_nulls_at_every_level(device, nulls):
         pa.struct([("a", pair), required("b", pair), ("c", pa.struct([("d", pa.struct([("e", pa.bool_())]))]))]),
         pa.map_(pa.int32(), pa.map_(pa.string(), pair)),
         pa.large_list(required("element", pair)),
-        pa.list_(pa.list_(pa.int16(), 2)),
         pa.list_(pa.null()),
         pa.struct([("a", pa.null()), ("b", pa.dictionary(pa.int32(), pa.string()))]),
     ]
@@ -95,6 +94,14 @@ def test_any_combination_has_nulls_at_every_level(device, nulls):
     result.validate(full=True)
     assert result.schema == table.schema
     assert result.to_pylist() == table.to_pylist()
+
+
+@pytest.mark.parametrize("nulls", [0, 0.3, 1])
+def test_a_fixed_size_list_may_be_null(device, nulls):
+    if nulls and device == "cpu" and int(pa.__version__.split(".")[0]) < 27:
+        pytest.skip("this pyarrow cannot read a null fixed-size list")
+    table = random_table([pa.list_(pa.float32(), 3), pa.list_(pa.list_(pa.string(), 2))], 300, nulls)
+    assert_same(read(written(table, max_rows_per_page=70, row_group_size=200), device), table)
 
 
 def test_lists_span_many_pages_and_tiles(device):

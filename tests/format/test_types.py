@@ -24,6 +24,8 @@ from tests.format.writer import (
 )
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table
 
+# Older pyarrow cannot read a null fixed-size list, so those have a test of their own.
+COMMON_TYPES = FLAT_TYPES + [kind for kind in NESTED_TYPES if not pa.types.is_fixed_size_list(kind)]
 MORE_TYPES = [
     *(pa.json_(), pa.string_view(), pa.binary_view(), pa.large_binary(), pa.binary(1), pa.binary(70)),
     *(pa.date64(), pa.time32("s"), pa.time64("ns"), pa.duration("s"), pa.timestamp("s", "+05:30")),
@@ -35,7 +37,7 @@ MORE_TYPES = [
 
 @pytest.fixture(scope="module")
 def every_type():
-    return random_table(FLAT_TYPES + MORE_TYPES + NESTED_TYPES, 150)
+    return random_table(COMMON_TYPES + MORE_TYPES, 150)
 
 
 def encoded(table, encoding, **options):
@@ -82,7 +84,7 @@ def test_types_are_pyarrows_in_older_forms_of_the_file(device, every_type, optio
 
 @pytest.mark.parametrize(("rows", "nulls", "nullable"), [(0, 0, True), (70, 1, True), (70, 0, True), (70, 0, False)])
 def test_every_type_may_be_empty_all_null_or_never_null(device, rows, nulls, nullable):
-    table = random_table(FLAT_TYPES + NESTED_TYPES, rows, nulls)
+    table = random_table(COMMON_TYPES, rows, nulls)
     schema = pa.schema(field.with_nullable(nullable or field.type == pa.null()) for field in table.schema)
     assert_reads_as_pyarrow(written(table.cast(schema)), device)
 
