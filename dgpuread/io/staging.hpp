@@ -108,11 +108,14 @@ class DeviceRead : public RangeJob {
     void work(std::unique_ptr<ThreadState>& state) override {
         size_t load;
         if (!take(load)) return;
-        if (!succeeded(driver_.set_context(driver_.context))) return;
-        if (!succeeded(driver_.stream_await_event(driver_.stream, ready_, 0))) return;
-        if (!state) state = std::make_unique<Ring>(driver_, slots_);
+        if (!state) {
+            if (!succeeded(driver_.set_context(driver_.context))) return;
+            state = std::make_unique<Ring>(driver_, slots_);
+        }
+        bool ordered = false;
         do {
-            loads_[load].first_read == loads_[load + 1].first_read ? issue(load, nullptr) : stage(load, static_cast<Ring&>(*state));
+            if (loads_[load].first_read == loads_[load + 1].first_read) issue(load, nullptr, ordered);
+            else stage(load, static_cast<Ring&>(*state), ordered);
         } while (take(load));
         Handle left = nullptr;
         succeeded(driver_.record(left));
@@ -163,17 +166,19 @@ class DeviceRead : public RangeJob {
         joinable_ = true;
     }
 
-    void stage(size_t load, Ring& ring) {
+    void stage(size_t load, Ring& ring, bool& ordered) {
         if (!ring.memory && !succeeded(driver_.allocate_pinned(&ring.memory, slots_ * slot_bytes_, 0))) return;
         const size_t turn = ring.turn++ % slots_;
         char* slot = ring.memory + turn * slot_bytes_;
         if (ring.emptied[turn] && !succeeded(driver_.await_event(ring.emptied[turn]))) return;
         if (!perform(loads_[load].first_read, loads_[load + 1].first_read, slot)) return;
-        issue(load, slot);
+        issue(load, slot, ordered);
         succeeded(driver_.record(ring.emptied[turn]));
     }
 
-    void issue(size_t load, const char* base) {
+    // The wait for `ready_` comes after a thread's first read: threads that wake together would queue for the driver.
+    void issue(size_t load, const char* base, bool& ordered) {
+        if (!ordered && !(ordered = succeeded(driver_.stream_await_event(driver_.stream, ready_, 0)))) return;
         std::vector<char*> targets;
         std::vector<const char*> sources;
         std::vector<size_t> sizes;
