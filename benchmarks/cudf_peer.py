@@ -83,18 +83,24 @@ def time_read(
 ) -> int:
     """Try each number of readers, then each of KvikIO's threads, and time the best. Returns the rows read."""
 
-    def attempt(count: int, kvikio: int) -> tuple[float, int, int]:
+    def warm_up(count: int, kvikio: int) -> None:
+        """Setting KvikIO's threads replaces them, and new threads are slow at first."""
         _set_kvikio_threads(kvikio)
+        read(sources, count, configure)
+
+    def attempt(count: int, kvikio: int) -> tuple[float, int, int]:
         return seconds(lambda: read(sources, count, configure))[0], count, kvikio
 
     counts = [count for count in readers if count <= len(sources)] or [1]
-    attempt(counts[0], KVIKIO_THREADS[0])  # loads the kernels and grows the pools
+    warm_up(counts[0], KVIKIO_THREADS[0])
     tried = [attempt(count, KVIKIO_THREADS[0]) for count in counts]
-    if isinstance(sources[0], str):
-        count = min(tried)[1]
-        tried += [attempt(count, kvikio) for kvikio in KVIKIO_THREADS[1:]]
     _, count, kvikio = min(tried)
-    _set_kvikio_threads(kvikio)
+    if isinstance(sources[0], str):
+        for kvikio in KVIKIO_THREADS[1:]:
+            warm_up(count, kvikio)
+            tried.append(attempt(count, kvikio))
+        _, count, kvikio = min(tried)
+        warm_up(count, kvikio)
     settings = {"readers": count, "kvikio_threads": kvikio, "tried": [(round(1e3 * s, 1), *rest) for s, *rest in tried]}
     tables = case.time(NAME, lambda: read(sources, count, configure), warm_up=False, **settings)
     return sum(table.tbl.num_rows() for table in tables)
