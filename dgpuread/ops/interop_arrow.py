@@ -21,7 +21,7 @@ from dgpuread.ops.evaluate_gpu import ALIGNMENT
 from dgpuread.ops.hashing import address
 from dgpuread.ops.interop import Loan, launch, null_count
 from dgpuread.ops.table import Table
-from dgpuread.ops.types import family, zone_of
+from dgpuread.ops.types import arrow_type, family, zone_of
 from dgpuread.table.arrow import MAX_OFFSET, to_device
 from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, child_types, item_width, layout_of, storage_type
 
@@ -171,7 +171,7 @@ def import_table(source: Any) -> Table:
     """Anything that offers a table through Arrow's interfaces, or a cuDF DataFrame, on the device where it is."""
     if isinstance(source, Table):
         return source
-    if hasattr(source, "to_pylibcudf"):
+    if hasattr(source, "to_pylibcudf") and hasattr(source, "columns"):
         return _from_cudf(source)
     if hasattr(source, "__arrow_c_device_array__"):
         schema, capsule = source.__arrow_c_device_array__()
@@ -194,16 +194,23 @@ def import_table(source: Any) -> Table:
 
 def _relabelled(column: DeviceColumn, kind: pa.DataType) -> DeviceColumn:
     """pylibcudf exports no field names, zones or precisions. This puts them back."""
-    if not column.children:
+    if not kind.num_fields:
         return cast(column, kind)
     return replace(column, type=kind, children=tuple(map(_relabelled, column.children, child_types(kind))))
+
+
+def _described(dtype: Any, exported: pa.DataType) -> pa.DataType:
+    """The type of a cuDF column. Its own `to_arrow` would give the null type for a nested column with no values."""
+    if hasattr(dtype, "to_arrow"):
+        return dtype.to_arrow()
+    return arrow_type(dtype) if hasattr(dtype, "tz") or hasattr(dtype, "pyarrow_dtype") else exported
 
 
 def _from_cudf(frame: Any) -> Table:
     values = {name: dtype.categories.dtype for name, dtype in frame.dtypes.items() if dtype == "category"}
     frame = frame.astype(values) if values else frame
-    schema = frame.head(0).to_arrow(preserve_index=False).schema.remove_metadata()
     table = import_table(frame.to_pylibcudf()[0])
+    schema = pa.schema(zip(map(str, frame.columns), map(_described, frame.dtypes, table.schema.types), strict=True))
     return replace(table, schema=schema, columns=tuple(map(_relabelled, table.columns, schema.types)))
 
 

@@ -222,4 +222,6 @@ def test_tables_pass_to_and_from_cudf():
             result = dgr.Table.from_arrow(source[start:])
             assert result.device == "gpu"
             assert result.to_arrow().to_pylist() == data[start:].to_pylist()
-    assert dgr.Table.from_arrow(frame).columns[1].data.ptr == table.columns[1].data.ptr
+    back = dgr.Table.from_arrow(frame)
+    assert back.columns[1].data.ptr == table.columns[1].data.ptr
+    assert back.schema.types[:6] == kinds[:6]
