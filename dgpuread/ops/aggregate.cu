@@ -5,8 +5,8 @@
 // after a barrier or in a later kernel. All zeros is the empty cell of every operation.
 #include "ops/aggregate.cuh"
 
-constexpr int ITEMS = 4;
-constexpr int TILE = THREADS * ITEMS;
+constexpr int MOST_ITEMS = 4;
+constexpr int TILE = THREADS * MOST_ITEMS;
 constexpr int SHARED_WORDS = 4096;
 constexpr int ENOUGH_COPIES = 8;  // with fewer, the lanes of a warp that share a group add up among themselves first
 
@@ -25,12 +25,13 @@ struct Slice {
     i64 groups, start, stop;
 };
 
-template <class T> DEVICE void load_typed(const void* data, const i64 (&rows)[ITEMS], i64 (&out)[ITEMS]) {
+template <class T, int ITEMS> DEVICE void load_typed(const void* data, const i64 (&rows)[ITEMS], i64 (&out)[ITEMS]) {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) out[item] = static_cast<const T*>(data)[rows[item]];
 }
 
 // The type is chosen outside the loop, so that all of a thread's loads are in flight together.
+template <int ITEMS>
 DEVICE void load_integers(const void* data, int width, const i64 (&rows)[ITEMS], i64 (&out)[ITEMS]) {
     if (width == 8) load_typed<i64>(data, rows, out);
     else if (width == 4) load_typed<i32>(data, rows, out);
@@ -39,6 +40,7 @@ DEVICE void load_integers(const void* data, int width, const i64 (&rows)[ITEMS],
 }
 
 // An operation makes a Cell of a row, from its LIMBS words; joins two Cells; and joins one to memory atomically.
+// A thread takes ITEMS rows at a time: enough to keep the memory busy, and no more, since each adds to compile time.
 template <int WORDS> struct Adding {
     using Cell = Words<WORDS>;
     const SortKey& key;
@@ -55,12 +57,12 @@ template <int WORDS> struct Adding {
 };
 
 struct Count : Adding<1> {
-    static constexpr int LIMBS = 0;
+    static constexpr int LIMBS = 0, ITEMS = MOST_ITEMS;
     DEVICE Cell make(i64, const i64*) const { return {{1}}; }
 };
 
 template <int N> struct IntegerSum : Adding<N + 1> {
-    static constexpr int LIMBS = N;
+    static constexpr int LIMBS = N, ITEMS = MOST_ITEMS / N;
     DEVICE Words<N + 1> make(i64, const i64* limbs) const {
         Words<N + 1> value;
 #pragma unroll
@@ -73,7 +75,7 @@ template <int N> struct IntegerSum : Adding<N + 1> {
 
 struct FloatSum {
     using Cell = Words<1>;
-    static constexpr int LIMBS = 1;
+    static constexpr int LIMBS = 1, ITEMS = MOST_ITEMS;
     const SortKey& key;
     static DEVICE Cell of(double value) { return {{u64(__double_as_longlong(value))}}; }
     static DEVICE double value(const Cell& cell) { return __longlong_as_double(cell.at[0]); }
@@ -92,7 +94,7 @@ __device__ __noinline__ u64 first_of(const SortKey* key, u64 a, u64 b) {
 // The cell names a row, so it serves values of any width.
 struct Extreme {
     using Cell = Words<1>;
-    static constexpr int LIMBS = 0;
+    static constexpr int LIMBS = 0, ITEMS = 1;
     const SortKey* key;
     DEVICE Cell make(i64 row, const i64*) const { return {{u64(row + 1)}}; }
     DEVICE Cell join(const Cell& a, const Cell& b) const { return {{first_of(key, a.at[0], b.at[0])}}; }
@@ -122,9 +124,9 @@ template <class Op> DEVICE void join_lanes(const Op& op, i64& id, typename Op::C
 
 template <class Op>
 DEVICE void add_rows(const Op& op, const ColumnView& column, const Slice& slice, u64* cells, int copies) {
-    constexpr int LIMBS = Op::LIMBS;
+    constexpr int LIMBS = Op::LIMBS, ITEMS = Op::ITEMS;
     for (i64 first = slice.start + warp_id() * WARP * ITEMS + lane_id(); first - lane_id() < slice.stop;
-         first += TILE) {
+         first += THREADS * ITEMS) {
         i64 rows[ITEMS], ids[ITEMS] = {}, narrow[ITEMS], wide[ITEMS][LIMBS + 1];
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item) {
