@@ -57,8 +57,8 @@ def _view(column: DeviceColumn) -> tuple[int, ...]:
 
 
 def mix(words: np.ndarray) -> np.ndarray:
-    words = (words ^ words >> 30) * KERNELS.constant("MIX_FIRST")
-    words = (words ^ words >> 27) * KERNELS.constant("MIX_SECOND")
+    words = (words ^ words >> 30) * np.uint64(KERNELS.constant("MIX_FIRST"))
+    words = (words ^ words >> 27) * np.uint64(KERNELS.constant("MIX_SECOND"))
     return words ^ words >> 31
 
 

@@ -15,7 +15,7 @@ from dgpuread.errors import OutOfMemoryError
 from dgpuread.ops import multimap
 from dgpuread.ops.cast import cast
 from dgpuread.ops.concat import concat
-from dgpuread.ops.dispatch import Device
+from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.gather import gather, null_column
 from dgpuread.ops.hashing import reading_of
 from dgpuread.ops.join_keys import join_keys
@@ -228,9 +228,14 @@ def plan_tables(left: Table, right: Table, *args: Any, **options: Any) -> JoinPl
     return plan_join(left.schema, right.schema, *args, **options)
 
 
+def _merge_whole(left: Table, right: Table, plan: JoinPlan) -> Table:
+    return concat(list(_merge(left, right, plan, None)))
+
+
+@or_on_cpu(_merge_whole)
 def merge(left: Table, right: Table, plan: JoinPlan) -> Table:
     """The whole join, in no set order. It runs on the GPU if either side is there."""
-    return concat(list(_merge(left, right, plan, None)))
+    return _merge_whole(left, right, plan)
 
 
 def iter_merge(left: Table, right: Table, plan: JoinPlan, piece_bytes: int | None = None) -> Iterator[Table]:

@@ -4,14 +4,14 @@
 // slots hold the key itself, or are addressed by it. Other keys leave 32 bits of their hash and are compared in place.
 //
 // Why nothing races. Kernel boundaries separate the phases: ranges, insert, then any number of finds, and for
-// repeated keys rank, prefix sum and fill.
+// repeated keys count, place and fill.
 // - While inserting, a slot changes only by atomics. It takes a key once, by compare-and-swap from empty, and never
 //   gives it up, so every row of a key walks the same slots and stops at the same one. Its row only falls, by
 //   atomicMin, and ends as the key's first row whatever the order. The volatile load before an atomic can only see an
 //   earlier state: empty, which the swap then corrects, or a higher row of the same key. No thread waits for another.
 // - Finding only reads the map, and a thread writes the cells of its own rows. So many streams may find at once.
-// - Ranks come from atomicAdd on the key's counter, so no two rows of a key get the same one, and in `fill_groups` each
-//   row writes the one cell that its key's start and its rank name.
+// - Counts only grow, by atomicAdd. A block then takes a stretch of the members for its groups by one atomicAdd, so no
+//   two overlap, and each row takes its own cell of its group's stretch by another.
 #include "ops/tiles.cuh"
 
 constexpr u32 NO_ROW = ~0u;  // -1 as an int32. Slots start as all ones
@@ -203,15 +203,30 @@ KERNEL(THREADS) find_narrow(Map map, const ColumnView* keys, i64 n, u32* out) { 
 KERNEL(THREADS) find_wide(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<WIDE>(map, keys, n, out); }
 KERNEL(THREADS) find_hashed(Map map, const ColumnView* keys, i64 n, u32* out) { find_tile<HASHED>(map, keys, n, out); }
 
+// The rows of a key, kept at its first row: the `count` members before `stop`. One more Group holds the total so far.
+struct Group {
+    u32 stop;
+    u32 count;
+};
+
 // `firsts` is the first row of each row's key. The lanes that share one make a single atomic.
-KERNEL(THREADS) rank_rows(const u32* firsts, i64 length, u32* counts, u32* ranks) {
-    const i64 row = global_thread();
-    const u32 first = row < length ? firsts[row] : NO_ROW;
-    const u32 rank = claim_place(counts + first, first, first != NO_ROW);
-    if (row < length) ranks[row] = rank;
+KERNEL(THREADS) count_groups(const u32* firsts, i64 length, Group* groups) {
+    const u32 first = global_thread() < length ? firsts[global_thread()] : NO_ROW;
+    claim_place(&groups[first].count, first, first != NO_ROW);
 }
 
-KERNEL(THREADS) fill_groups(const u32* firsts, const u32* ranks, i64 length, const i64* starts, u32* members) {
+// Leaves each `stop` at its group's start, from where `fill_groups` counts it up.
+KERNEL(THREADS) place_groups(i64 length, Group* groups) {
+    __shared__ u32 block_start;
     const i64 row = global_thread();
-    if (row < length && firsts[row] != NO_ROW) members[starts[firsts[row]] + ranks[row]] = row;
+    u32 total, before = block_exclusive_sum(row < length ? groups[row].count : 0, total);
+    if (threadIdx.x == 0) block_start = atomicAdd(&groups[length].stop, total);
+    __syncthreads();
+    if (row < length) groups[row].stop = block_start + before;
+}
+
+KERNEL(THREADS) fill_groups(const u32* firsts, i64 length, Group* groups, u32* members) {
+    const u32 first = global_thread() < length ? firsts[global_thread()] : NO_ROW;
+    const u32 place = claim_place(&groups[first].stop, first, first != NO_ROW);
+    if (first != NO_ROW) members[place] = global_thread();
 }

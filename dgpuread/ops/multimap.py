@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.errors import UnsupportedError
 from dgpuread.ops.dispatch import device_of
-from dgpuread.ops.hashing import column_views, reading_of
+from dgpuread.ops.hashing import column_views
 from dgpuread.ops.multimap_cpu import HostMultimap
 from dgpuread.table.column import AnyColumn, DeviceColumn
 
@@ -32,7 +33,7 @@ class Multimap(Protocol):
         """For each row of `keys`, the first built row with an equal key, or -1, as int32."""
 
     def groups(self) -> tuple[AnyColumn, AnyColumn] | None:
-        """None when no key repeats. Else `starts` and `members`: first row r has members[starts[r]:starts[r + 1]]."""
+        """None when no key repeats. Else a `Group` of multimap.cu at each first row, as an int64, and the members."""
 
 
 def build_multimap(keys: Sequence[AnyColumn], nulls_equal: bool = True) -> Multimap:
@@ -42,27 +43,18 @@ def build_multimap(keys: Sequence[AnyColumn], nulls_equal: bool = True) -> Multi
     return (DeviceMultimap if device_of(keys) == "gpu" else HostMultimap)(keys, nulls_equal)
 
 
-class Range(NamedTuple):
-    """The least and greatest `word_at` of a column, with `low > high` if it has none, and its count of nulls."""
-
-    low: int
-    high: int
-    nulls: int
-
-
-def _ranges(views: cuda.Buffer, columns: int, length: int) -> list[Range]:
-    kind, limits = KERNELS.struct("Range"), np.iinfo(np.int64)
-    ranges = cuda.upload(np.array([(limits.max, limits.min, 0)] * columns, kind))
-    blocks = min(RANGE_BLOCKS, cuda.blocks_for(length, KERNELS.constant("TILE")))
-    KERNELS.launch("find_ranges", (blocks, columns), KERNELS.constant("THREADS"), views, length, ranges)
-    return [Range(low, high, length - values) for low, high, values in cuda.download(ranges, kind).tolist()]
+@functools.cache
+def _header_type(columns: int) -> np.dtype:
+    """All that a multimap keeps on the device besides its slots. One buffer spares the driver many small calls."""
+    parts = [(name, KERNELS.struct(name), columns) for name in ("ColumnView", "Digit", "Range")]
+    return np.dtype([*parts, ("repeats", np.int64)])
 
 
-def _packing(ranges: Sequence[Range], nulls_equal: bool) -> tuple[list[tuple], int]:
-    """Each column's `Digit`, and how many packed keys there can be."""
+def _packing(ranges: np.ndarray, length: int, nulls_equal: bool) -> tuple[list[tuple], int]:
+    """Each column's `Digit` from its `Range`, and how many packed keys there can be."""
     digits, count = [], 1
-    for low, high, nulls in ranges:
-        last, takes_nulls = max(0, high - low), nulls_equal and nulls > 0
+    for low, high, values in ranges.tolist():
+        last, takes_nulls = max(0, high - low), nulls_equal and values < length
         digits.append((low, last, count, takes_nulls))
         count *= last + 1 + takes_nulls
     return digits, count
@@ -78,20 +70,26 @@ class DeviceMultimap:
     @cuda.finishing()
     def __init__(self, keys: Sequence[DeviceColumn], nulls_equal: bool) -> None:
         self._keys, self._length = keys, len(keys[0])
-        self._views = cuda.upload(column_views(keys))
-        digits: list[tuple] = []
+        header = np.zeros((), _header_type(len(keys)))
+        header["ColumnView"], header["Range"] = column_views(keys), (2**63 - 1, -(2**63), 0)
+        self._header = cuda.upload(header)
+        self._views, digits, ranges, repeats = (
+            self._header.view(start, kind.itemsize) for kind, start, *_ in header.dtype.fields.values()
+        )
         possible_keys = 2**64
-        if all(reading_of(key.type) != "BYTES" for key in keys):
-            digits, possible_keys = _packing(_ranges(self._views, len(keys), self._length), nulls_equal)
+        if KERNELS.constant("BYTES") not in header["ColumnView"]["reading"]:
+            grid = min(RANGE_BLOCKS, cuda.blocks_for(self._length, KERNELS.constant("TILE"))), len(keys)
+            KERNELS.launch("find_ranges", grid, KERNELS.constant("THREADS"), self._views, self._length, ranges)
+            packing, possible_keys = _packing(cuda.download(ranges, KERNELS.struct("Range")), self._length, nulls_equal)
         self.scheme = _scheme(possible_keys, self._length)
-        self._digits = cuda.upload(np.array([] if self.scheme == "hashed" else digits, KERNELS.struct("Digit")))
+        if self.scheme != "hashed":
+            cuda.upload(np.array(packing, KERNELS.struct("Digit")), digits)
         capacity = possible_keys if self.scheme == "direct" else SLOTS_PER_ROW * self._length + 1
         self._slots = cuda.fill(cuda.empty(SLOT_BYTES[self.scheme] * capacity), 0xFF)
-        fields = (self._slots.ptr, self._views.ptr, self._digits.ptr, capacity, len(keys), nulls_equal)
+        fields = (self._slots.ptr, self._views.ptr, digits.ptr, capacity, len(keys), nulls_equal)
         self._map = np.array([fields], KERNELS.struct("Map"))
-        repeats = cuda.zeros(4)
         self._launch("insert", self._length, self._length, repeats)
-        self._repeats = bool(cuda.download(repeats).any())
+        self._repeats = bool(cuda.download(repeats, np.int64)[0])
         self._groups: tuple[DeviceColumn, DeviceColumn] | None = None
         self._grouping = threading.Lock()
 
@@ -118,9 +116,9 @@ class DeviceMultimap:
     def _group(self) -> tuple[DeviceColumn, DeviceColumn]:
         length, threads = self._length, KERNELS.constant("THREADS")
         firsts, blocks = self.find(self._keys).data, cuda.blocks_for(length, threads)
-        counts, ranks = cuda.zeros(4 * length), cuda.empty(4 * length)
-        KERNELS.launch("rank_rows", blocks, threads, firsts, length, counts, ranks)
-        starts, members = cuda.prefix_sum(counts, length, 4), counts
-        KERNELS.launch("fill_groups", blocks, threads, firsts, ranks, length, starts, members)
+        groups, members = cuda.zeros(8 * (length + 1)), cuda.empty(4 * length)
+        KERNELS.launch("count_groups", blocks, threads, firsts, length, groups)
+        KERNELS.launch("place_groups", blocks, threads, length, groups)
+        KERNELS.launch("fill_groups", blocks, threads, firsts, length, groups, members)
         cuda.synchronize()  # other threads use these at once, even if the caller's `finishing` block goes on
-        return DeviceColumn(pa.int64(), length + 1, data=starts), DeviceColumn(pa.int32(), length, data=members)
+        return DeviceColumn(pa.int64(), length + 1, data=groups), DeviceColumn(pa.int32(), length, data=members)

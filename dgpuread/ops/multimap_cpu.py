@@ -72,5 +72,7 @@ def _groups(firsts: np.ndarray) -> tuple[pa.ChunkedArray, pa.ChunkedArray] | Non
     rows = np.flatnonzero(firsts >= 0).astype(np.int32)
     if (firsts[rows] == rows).all():
         return None
-    starts = np.concatenate([[0], np.cumsum(np.bincount(firsts[rows], minlength=len(firsts)))])
-    return pa.chunked_array([starts]), pa.chunked_array([rows[np.argsort(firsts[rows], kind="stable")]])
+    counts = np.bincount(firsts[rows], minlength=len(firsts))
+    return pa.chunked_array([counts << 32 | np.cumsum(counts)]), pa.chunked_array(
+        [rows[np.argsort(firsts[rows], kind="stable")]]
+    )

@@ -6,7 +6,7 @@
 
 struct Matches {
     const i32* found;    // the first built row of each probe row's key, or -1
-    const i64* starts;   // with `members`, the multimap's groups. When null, a match makes one pair
+    const u64* groups;   // the multimap's: where a key's members stop, and how many. When null, a match is one pair
     const i32* members;
     i64 length;
     i32 keeps_matched;
@@ -27,8 +27,12 @@ DEVICE void load_matches(const Matches& matches, i64 tile, Span (&spans)[ITEMS])
     i64 rows[ITEMS], firsts[ITEMS];
     tile_rows(tile, matches.length, rows);
     load_items(matches.found, rows, firsts, -1);
-    if (matches.starts) load_spans(matches.starts, firsts, spans);
-    else FOR_ITEMS spans[item] = {firsts[item], matches.keeps_matched};
+    FOR_ITEMS spans[item] = {firsts[item], matches.keeps_matched};
+    if (matches.groups) {
+        uint2 groups[ITEMS];
+        load_items(reinterpret_cast<const uint2*>(matches.groups), firsts, groups);
+        FOR_ITEMS spans[item] = {groups[item].x - groups[item].y, groups[item].y};
+    }
     FOR_ITEMS if (firsts[item] < 0) spans[item] = {-1, rows[item] >= 0 && matches.keeps_unmatched};
 }
 

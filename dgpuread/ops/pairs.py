@@ -33,7 +33,7 @@ class _HostPairs:
     def __init__(self, found: pa.ChunkedArray, groups: Groups = None, matched: bool = True, unmatched: bool = False):
         self._firsts = found.to_numpy()
         self._groups = groups and [column.to_numpy() for column in groups]
-        sizes = np.diff(self._groups[0], append=0)[self._firsts] if self._groups else matched
+        sizes = self._groups[0][self._firsts] >> 32 if self._groups else matched
         self._bounds = np.concatenate([[0], np.cumsum(np.where(self._firsts < 0, unmatched, sizes), dtype=np.int64)])
         self.count = int(self._bounds[-1])
 
@@ -42,8 +42,8 @@ class _HostPairs:
         probe_rows = np.repeat(np.arange(low, high), np.diff(self._bounds[low : high + 1].clip(start, stop)))
         built_rows = self._firsts[probe_rows]
         if self._groups:
-            starts, members = self._groups
-            places = starts[built_rows] + np.arange(start, stop) - self._bounds[probe_rows]
+            groups, members = self._groups
+            places = (groups[built_rows] & 0xFFFFFFFF) + np.arange(start, stop) - self._bounds[probe_rows + 1]
             built_rows = np.where(built_rows < 0, built_rows, members.take(places, mode="clip"))
         return pa.chunked_array([probe_rows], index_type(len(self._firsts))), pa.chunked_array([built_rows])
 

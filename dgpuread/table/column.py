@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class DeviceColumn:
     def __len__(self) -> int:
         return self.length
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
         return layout_of(self.type)
 
