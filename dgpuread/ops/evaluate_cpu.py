@@ -34,6 +34,7 @@ _PYARROW = {
     "sub": "subtract",
     "mul": "multiply",
     "div": "divide",
+    "sqrt": "sqrt",
     "trunc": "trunc",
     "floor": "floor",
     "rint": "round",

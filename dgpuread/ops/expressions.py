@@ -168,6 +168,8 @@ def call(op: str, *operands: Any) -> Expression:
 
 def value_set(values: Iterable[Any]) -> Literal:
     """The second operand of `isin`."""
+    if hasattr(values, "__arrow_array__"):
+        values = values.__arrow_array__()
     if isinstance(values, str | bytes | Operators) or not isinstance(values, Iterable):
         raise TypeError(f"isin takes a list of values, not {type(values).__name__}")
     if isinstance(values, pa.ChunkedArray):

@@ -194,7 +194,7 @@ def import_table(source: Any) -> Table:
 
 def _relabelled(column: DeviceColumn, kind: pa.DataType) -> DeviceColumn:
     """pylibcudf exports no field names, zones or precisions. This puts them back."""
-    if not kind.num_fields:
+    if not child_types(kind):
         return cast(column, kind)
     return replace(column, type=kind, children=tuple(map(_relabelled, column.children, child_types(kind))))
 

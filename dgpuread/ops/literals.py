@@ -39,6 +39,8 @@ def natural(value: Any) -> pa.Scalar:
     """`value` in the type that it has by itself."""
     if isinstance(value, pa.Scalar):
         return value.value if isinstance(value, pa.DictionaryScalar) and value.is_valid else value
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
     if is_null(value):
         return pa.scalar(None)
     if isinstance(value, np.datetime64 | np.timedelta64) and np.datetime_data(value.dtype)[0] not in types.UNITS:

@@ -24,7 +24,7 @@ from dgpuread.ops.expressions import (
     as_expression,
     walk,
 )
-from dgpuread.ops.steps import Step, choose, fill_null, literal, test
+from dgpuread.ops.steps import Step, choose, compute, fill_null, literal, test
 from dgpuread.ops.table import field_index
 from dgpuread.ops.types import BOOL, BYTES, INSTANTS, INT64, TEXT, family
 from dgpuread.table.column import storage_type
@@ -105,10 +105,7 @@ class _Lowering:
             case _, a, b if op in COMPARISONS:
                 return self._comparison(op, a, b)
             case "pow", a, b:
-                exponent = b.value if isinstance(b, Literal) else None
-                if type(exponent) is not int or abs(exponent) > MAX_EXPONENT:
-                    raise UnsupportedError(f"an exponent must be an integer literal of at most {MAX_EXPONENT}")
-                return arithmetic.power(self._value(a), exponent)
+                return _power(self._value(a), literals.natural(b.value).as_py() if isinstance(b, Literal) else None)
             case _, a, b if op in ARITHMETIC:
                 return arithmetic.arithmetic(op, self._value(a), self._value(b))
             case "neg" | "abs" | "trunc", a:
@@ -174,10 +171,23 @@ class _Lowering:
         return converted(chosen, kind), converted(other, kind)
 
 
+def _power(base: Step, exponent: Any) -> Step:
+    """Only those powers that both devices round alike."""
+    if not isinstance(exponent, int | float) or not abs(exponent) <= MAX_EXPONENT or (exponent % 1 and exponent != 0.5):
+        raise UnsupportedError(f"an exponent must be a literal: 0.5, or a whole number of at most {MAX_EXPONENT}")
+    if isinstance(exponent, float):
+        base = arithmetic.arithmetic("mul", base, literal(1.0, types.FLOAT64))
+    if family(base.type) not in types.NUMBERS | {"null"}:
+        raise SchemaError(f"a power of {base.type} is not defined")
+    return compute("sqrt", base) if exponent == 0.5 else arithmetic.power(base, int(exponent))
+
+
 def _adopted(value: Any, kind: pa.DataType) -> Step | None:
     """A literal in the type of the column beside it, if that holds it, or is a float type."""
     if literals.is_null(value) or family(kind) == "null":
         return None
+    if isinstance(value, float) and value != value and family(kind) != "float":  # pandas' way to write null
+        return literal(None, kind)
     if (raw := literals.exact_raw(value, kind)) is not None:
         return literal(raw, kind)
     return converted(constant(literals.natural(value)), kind) if family(kind) == "float" else None

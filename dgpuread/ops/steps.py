@@ -8,7 +8,8 @@ A step works on machine types (`types.machine_type`), and its result is null whe
     convert                to another machine type: an integer that fits, or the nearest float
     add, sub, mul          of one machine type. With a `failure`, integers are checked for overflow
     div, floordiv, mod     `div` of floats; the others as in Python, with any result for an integer divisor of zero
-    trunc, floor, rint     of floats
+    sqrt, rint             of floats
+    trunc, floor           of floats
     eq, ne, lt, le, gt, ge of one machine type
     and, or, not, is_null  three-valued; `is_null` is never null
     choose                 the second operand where the first is true, else the third, which `value` says is not null

@@ -171,6 +171,7 @@ def test_arithmetic_has_the_types_and_values_of_pandas(device):
         lambda c: -c("float64") // 0.75,
         lambda c: abs(c("int64") - 5) ** 3,
         lambda c: abs(c("float32") - 5),
+        lambda c: c("int64") ** 0.5 + c("int8") ** 2.0,
     ]
     check(data, [(formula(col), pa.array(formula(frame.get))) for formula in formulas], device)
 
@@ -334,6 +335,8 @@ def test_isin_matches_by_value_and_is_never_null(device):
         (col("n").isin([1]), [False] * 4),
         (col("n").fillna(1) + 1, [2] * 4),
         (col("n") > "a", [None] * 4),
+        (col("i").isin(dgr.Table.from_arrow(pa.table({"k": [2]}), device)["k"]), [False, True, False, False]),
+        (col("i").where(col("i") > np.array(1), NAN), pa.array([None, 2, 100, None], pa.int8())),
         (col("i").fillna(0), pa.array([1, 2, 100, 0], pa.int8())),
         (col("i").fillna(1000), pa.array([1, 2, 100, 1000])),
         (col("i").fillna(0.5), pa.array([1, 2, 100, 0.5])),
@@ -417,7 +420,7 @@ def test_member_asks_its_object_about_whole_columns(device):
         (col("t") > "soon", "not an ISO 8601"),
         (col("i").dt.year, "must be date or timestamp"),
         (col("i").field("x"), "no field named 'x'"),
-        (col("i") ** 0.5, "exponent"),
+        (col("i") ** 0.25, "exponent"),
         (col("i") + object(), "not a value"),
     ],
 )
@@ -483,7 +486,7 @@ def test_a_kernel_with_every_step_compiles_with_nvrtc(architecture, gpu):
     expressions = [(x * x + x - x) // x % x for x in (i, f, d, w)] + [op(i, 1) for op in ORDERINGS]
     expressions += [
         ~(s.isin(["a"]) | w.isin([1])) & (s < b),
-        (h / w).astype(pa.decimal256(50, 2)) > d,
+        ((h / w) ** 0.5).astype(pa.decimal256(50, 2)) > d,
         f.astype(pa.float16()).astype(int).astype(str),
         t.dt.year + t.dt.month + t.dt.day + s.str.len() + b.str.len() + s.astype(int),
         s.str.startswith("a") | s.str.endswith("a") | b.astype(str).str.contains("a"),
