@@ -120,12 +120,12 @@ def _rounds(narrow: pa.DataType, wide: pa.DataType) -> bool:
 
 
 @functools.lru_cache(1024)
-def _has_dictionary(kind: pa.DataType) -> bool:
-    return layout_of(kind) is Layout.DICTIONARY or any(map(_has_dictionary, child_types(kind)))
+def has_dictionary(kind: pa.DataType) -> bool:
+    return layout_of(kind) is Layout.DICTIONARY or any(map(has_dictionary, child_types(kind)))
 
 
 def _without_repeats(column: AnyColumn) -> AnyColumn:
-    if not isinstance(column, DeviceColumn) or not _has_dictionary(column.type):
+    if not isinstance(column, DeviceColumn) or not has_dictionary(column.type):
         return column
     if column.layout is Layout.DICTIONARY:
         return deduplicate(column)

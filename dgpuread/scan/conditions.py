@@ -82,7 +82,7 @@ class Test:
         match self.op:
             case "isin":
                 ranks.sort()
-                hit = np.isin(low, ranks) | np.isin(high, ranks)
+                hit = np.isin(low, ranks, kind="table") | np.isin(high, ranks, kind="table")
                 return np.searchsorted(ranks, high, "right") > np.searchsorted(ranks, low), ~(hit & (low == high)), hit
             case "startswith":
                 first, after = (*ranks, np.inf)[:2]

@@ -20,6 +20,7 @@ from dgpuread.parquet.format import MAGIC, Codec, Encoding, PageType, Physical
 from dgpuread.parquet.page_header import parse_page_headers
 from dgpuread.parquet.thrift import Message, Raw, Rows, bytes_of
 from dgpuread.parquet.tree import Node
+from dgpuread.scan.catalog import has_dictionary
 from dgpuread.scan.extent import Stored
 from dgpuread.scan.requests import back_to_back
 from dgpuread.scan.rows import bounds_of
@@ -32,6 +33,7 @@ INT96 = np.dtype([("nanoseconds", "<i8"), ("day", "<i4")])
 
 _ELEMENTS = Message("the schema", {2: Rows("elements", Raw("element", {1: "type"}))})
 _FALSE, _I32, _I64, _BINARY, _LIST, _STRUCT = 2, 5, 6, 8, 9, 12  # Thrift's compact types
+_FIRST_FIELD = 1 << 4 | _I32  # a page header's first byte, which its type follows
 
 
 def _varint(number: int) -> bytes:
@@ -56,9 +58,6 @@ def _column_chunk(physical: int, codec: int, values: int, start: int, size: int)
     sizes = (_field(identifier, _I64, value) for identifier, value in ((5, values), (6, size), (7, size), (9, start)))
     metadata = _struct(_field(1, _I32, physical), listed, _field(4, _I32, codec), *sizes)
     return _struct(_field(2, _I64, start), _field(3, _STRUCT, metadata))
-
-
-_UNREAD_CHUNK = _struct(_field(2, _I64, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +142,22 @@ class HostDecoder:
         ]
         return footer[:-1] + _field(2, _LIST, _list(elements)) + self.overrides
 
+    def _prepare(self, chunks: np.ndarray, data: np.ndarray, offsets: np.ndarray, names: Sequence[str]) -> None:
+        """Refuse the pages that pyarrow would misread, and hide those of no values, at which it would stop."""
+        headers = parse_page_headers(data, offsets[:-1], np.diff(offsets))
+        owners = headers["window"]
+        faults = {"compression by LZO is not supported": np.flatnonzero(chunks["codec"] == Codec.LZO)}
+        for name in ("definition", "repetition"):
+            used = np.array([getattr(leaf, name) > 0 for leaf in self.stored.leaves])[chunks["leaf"][owners]]
+            cause = f'pyarrow misreads {name} levels that are BIT_PACKED; use device="gpu"'
+            faults[cause] = owners[used & (headers[f"{name}_encoding"] == Encoding.BIT_PACKED)]
+        for cause, faulty in faults.items():
+            for file, leaf in chunks[["file", "leaf"]][faulty].tolist():
+                raise UnsupportedError(f"{names[file]}: column {self.stored.leaves[leaf].field.name!r}: {cause}")
+        is_empty = (headers["values"] == 0) & (headers["type"] != PageType.DICTIONARY_PAGE)
+        starts = (offsets[owners] + headers["offset"])[is_empty]
+        data[starts[data[starts] == _FIRST_FIELD] + 1] = 2 * PageType.INDEX_PAGE
+
     def _decode(
         self,
         nodes: Sequence[Node],
@@ -153,6 +168,7 @@ class HostDecoder:
         options: DecodeOptions,
     ) -> list[list[pa.Array]]:
         """The arrays of each node, from row groups whose chunks start at `offsets` in `data`."""
+        self._prepare(groups.reshape(-1), data, offsets, names)
         schema = self.stored.schema
         paths = [(schema.path(key) or ())[1:] if isinstance(key, str) else () for key in self.stored.nodes]
         leaves = [[leaf.leaf for leaf in node.leaves() if leaf.leaf] for node in nodes]
@@ -168,11 +184,10 @@ class HostDecoder:
             for i, path in enumerate(paths):
                 alike.setdefault((rows[first_leaf[i]], i if path else None), []).append(i)
             for (count, _), members in alike.items():
-                entries = [_UNREAD_CHUNK] * len(schema.leaves)
+                # pyarrow 25 may take the number of rows to read from a chunk that it does not read.
+                entries = [_column_chunk(0, 0, count, 0, 0)] * len(schema.leaves)
                 for i in members:
                     for k, leaf in enumerate(leaves[i], first_leaf[i]):
-                        if codecs[k] == Codec.LZO:
-                            raise UnsupportedError(f"{names[group['file'][0]]}: column {leaf.name!r} uses LZO")
                         physical = Physical.FIXED_LEN_BYTE_ARRAY if leaf.physical == Physical.INT96 else leaf.physical
                         held = values[k] if self.stored.leaves[k].repetition else count
                         entries[leaf.index] = _column_chunk(physical, codecs[k], held, group_starts[k], group_sizes[k])
@@ -194,6 +209,10 @@ class HostDecoder:
                 table = reader.read_row_group(number, [leaf.index for i in members for leaf in leaves[i]])
                 if table.num_rows != count:
                     raise OSError(f"its pages hold {table.num_rows:,} rows, where the footer says {count:,}")
+                for column in table.columns:
+                    if has_dictionary(column.type):
+                        for array in column.chunks:
+                            _check_codes(array)
                 return table.columns
             except (pa.ArrowException, OSError, MemoryError) as error:
                 if len(members) > 1:  # one by one, to say which
@@ -209,6 +228,22 @@ class HostDecoder:
                         array = pc.struct_field(array, [array.type.get_field_index(field)])
                     arrays[i].append(_with_timestamps(array, nodes[i], name))
         return arrays
+
+
+def _parts(array: pa.Array) -> list[pa.Array]:
+    fields = array.type.num_fields
+    return (
+        [array.field(i) for i in range(fields)] if pa.types.is_struct(array.type) else [array.values] if fields else []
+    )
+
+
+def _check_codes(array: pa.Array) -> None:
+    """pyarrow's reader does not check that a dictionary holds its codes."""
+    array = getattr(array, "storage", array)
+    if pa.types.is_dictionary(array.type):
+        pa.DictionaryArray.from_arrays(array.indices, array.dictionary)
+    for part in _parts(array):
+        _check_codes(part)
 
 
 def _page_of_all_codes(count: int, definition: int) -> bytes:
@@ -230,8 +265,9 @@ def _with_timestamps(array: pa.Array, node: Node, name: str) -> pa.Array:
     if node.leaf:
         result = _timestamps(array, plain, f"{name}: column {node.leaf.name!r}")
     else:
-        parts = [array.field(i) for i in range(plain.num_fields)] if pa.types.is_struct(plain) else [array.values]
-        children = [_with_timestamps(part, child, name) for part, child in zip(parts, node.children, strict=True)]
+        children = [
+            _with_timestamps(part, child, name) for part, child in zip(_parts(array), node.children, strict=True)
+        ]
         buffers = array.buffers()[: plain.num_buffers]
         result = pa.Array.from_buffers(plain, len(array), buffers, offset=array.offset, children=children)
     return result if plain == kind else kind.wrap_array(result)

@@ -33,6 +33,9 @@ from dgpuread.table.column import AnyColumn
 
 MAX_BLOOM_VALUES = 10_000  # with more, false positives alone pass nearly every row group
 DICTIONARY_SHARE = 4  # a dictionary is read ahead only if it may save this many times its own bytes
+FEW_GROUPS = 8  # the GPU reads so many usual row groups in about the time that a stage takes
+SETTLED_SHARE = 8  # and they are not worth a stage when the read is this many times as large anyway
+SAMPLED_GROUPS = 16  # among many, these try the page index first: it is of no use where values are scattered
 
 DictionaryReader = Callable[[Stored, np.ndarray, Reply], tuple[AnyColumn, np.ndarray]]
 
@@ -67,6 +70,12 @@ class Pruner:
 
     def _narrow(self) -> None:
         self.rows &= self._condition.possible
+
+    def is_nearly_settled(self) -> bool:
+        """Whether all rows are sure to pass but for a few row groups, which are a small part of the whole."""
+        undecided = self.rows - self._condition.certain
+        few = len(self._extent.slots_of(undecided)) <= FEW_GROUPS
+        return few and undecided.count * SETTLED_SHARE <= self.rows.count
 
     def _type(self, key: str) -> pa.DataType:
         return types.value_type(self._extent.catalog.type(key))
@@ -103,13 +112,13 @@ class Pruner:
                     test.apply_bounds(bounds, self._type(key), extent.starts[stored.slots], extent.stops[stored.slots])
         self._narrow()
 
-    def _probes(self, name: str, wanted: Callable[[Test], bool]) -> list[_Probe]:
-        probes, undecided = [], self.rows - self._condition.certain
+    def _probes(self, name: str, wanted: Callable[[Test], bool], scope: Rows | None = None) -> list[_Probe]:
+        probes = []
         for key, tests in self._tests_by_column(wanted).items():
-            doubts = ((test.possible - test.certain) for test in tests)
+            doubts = (test.possible - test.certain for test in tests)
             if name != "column_index":
                 doubts = (doubt - test.witnessed for doubt, test in zip(doubts, tests, strict=True))
-            doubt = Rows.union(doubts) & undecided
+            doubt = Rows.union(doubts) & (self.rows if scope is None else self.rows & scope) - self._condition.certain
             for stored in self._extent.stored([key], self._extent.slots_of(doubt)):
                 if stored.leaves:
                     probe = _Probe(tests, stored, self._extent.extra_ranges(stored.chunks[:, 0], name))
@@ -157,10 +166,16 @@ class Pruner:
             for test in probe.tests:
                 test.apply_bounds(bounds, self._type(test.key), starts, starts + pages["rows"])
 
-        if probes := self._probes("column_index", lambda test: test.op not in ("endswith", "contains")):
-            yield from page_map.read_indexes(np.concatenate([probe.chunks for probe in probes]))
-            probes = [probe.where(page_map.counts(probe.chunks) > 1) for probe in probes]
-            yield from self._settle(Stage.COLUMN_INDEXES, probes, judge)
+        slots = self._extent.slots_of(self.rows - self._condition.certain)
+        sampled = np.arange(len(slots)) % max(1, len(slots) // SAMPLED_GROUPS) == 0
+        for chosen in [slots] if len(slots) <= 4 * SAMPLED_GROUPS else [slots[sampled], slots[~sampled]]:
+            before, scope = self.rows.count, self._extent.rows_in(chosen)
+            if probes := self._probes("column_index", lambda test: test.op not in ("endswith", "contains"), scope):
+                yield from page_map.read_indexes(np.concatenate([probe.chunks for probe in probes]))
+                probes = [probe.where(page_map.counts(probe.chunks) > 1) for probe in probes]
+                yield from self._settle(Stage.COLUMN_INDEXES, probes, judge)
+                if self.rows.count == before:
+                    return
 
     def _settle(self, stage: Stage, probes: list[_Probe], judge: Callable[[_Probe, Reply], None]) -> Steps[None]:
         """Ask for the probes' ranges, a bounded amount at a time, and judge them."""

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from dgpuread.parquet.thrift import positions
 
+_ENDLESS = 2**63 - 1
+
 
 def bounds_of(counts: ArrayLike) -> np.ndarray:
     """Where each of so many items starts when they lie end to end, and where the last one stops."""
@@ -40,6 +42,8 @@ class Rows:
 
     @classmethod
     def union(cls, sets: Iterable[Rows]) -> Rows:
+        if len(sets := [rows for rows in sets if rows]) < 2:
+            return sets[0] if sets else NO_ROWS
         starts, stops = zip(*((rows.starts, rows.stops) for rows in sets), strict=True)
         return cls.of(np.concatenate(starts), np.concatenate(stops))
 
@@ -47,7 +51,11 @@ class Rows:
     def _ranks(self) -> np.ndarray:
         return bounds_of(self.stops - self.starts)
 
-    @property
+    @functools.cached_property
+    def _stops_before(self) -> np.ndarray:
+        return np.concatenate([[0], self.stops])
+
+    @functools.cached_property
     def count(self) -> int:
         return int(self._ranks[-1])
 
@@ -55,13 +63,15 @@ class Rows:
         return bool(len(self.starts))
 
     def __and__(self, other: Rows) -> Rows:
-        return Rows(*self.overlaps(other.starts, other.stops)[1:])
+        return self if other is self or not self else Rows(*self.overlaps(other.starts, other.stops)[1:])
 
     def __or__(self, other: Rows) -> Rows:
         return Rows.union([self, other])
 
     def __sub__(self, other: Rows) -> Rows:
-        return self & Rows.of(np.append(0, other.stops), np.append(other.starts, np.iinfo(np.int64).max))
+        if not other:
+            return self
+        return self & Rows(np.concatenate([[-1], other.stops]), np.concatenate([other.starts, [_ENDLESS]]))
 
     def overlaps(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The parts of these intervals that lie in this set: which interval each is from, its start and its stop."""
@@ -72,7 +82,7 @@ class Rows:
     def below(self, limits: np.ndarray) -> np.ndarray:
         """How many rows of this set lie before each limit. For one of its own rows, that is the row's rank."""
         begun = np.searchsorted(self.starts, limits)
-        return self._ranks[begun] - np.maximum(np.append(0, self.stops)[begun] - limits, 0)
+        return self._ranks[begun] - np.maximum(self._stops_before[begun] - limits, 0)
 
     def within(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """How many rows of this set lie in each interval."""

@@ -79,7 +79,7 @@ class Scan:
 
     def prune(self) -> Steps[None]:
         self.prune_by_footers()
-        if self._open_conditions(self.rows):
+        if self._conditions and not self._pruner.is_nearly_settled():
             yield from counted(self._pruner.by_bloom_filters(), self._counts)
             self._note_pruning("bloom_filters")
             dictionaries = self._pruner.by_dictionaries(self.needed_keys(), self._read_dictionaries, self.device)
@@ -133,6 +133,8 @@ class Scan:
     def _takes_two_steps(self, conditions: list[Condition], payload: list[Key], rows: Rows) -> bool:
         if self.dataset.options.steps != "auto":
             return self.dataset.options.steps == 2
+        if self._pruner.is_nearly_settled():
+            return False
         return second_step_pays(self.extent, conditions, payload, rows, self.dataset.sources.remote)
 
     def _filtered(self, candidates: Survivors, predicate: Expression, decoded: dict[Key, Decoded | None]) -> Survivors:

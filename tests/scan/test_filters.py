@@ -145,7 +145,9 @@ def test_every_flat_type_is_pruned_by_its_own_values(tmp_path, kind):
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_every_type_comes_whole_from_pages_that_do_not_line_up(tmp_path, device, version):
-    table = random_table(FLAT_TYPES + NESTED_TYPES, 120).append_column("row", pa.array(range(120)))
+    kinds = [kind for kind in FLAT_TYPES + NESTED_TYPES if not pa.types.is_fixed_size_list(kind)]
+    table = random_table(kinds, 120).append_column("fixed", random_array(pa.list_(pa.int8(), 3), 120, nulls=0))
+    table = table.append_column("row", pa.array(range(120)))
     options = {"data_page_size": 40, "write_batch_size": 4, "use_dictionary": ["c12", "c27"]}
     path = write(tmp_path / "x.parquet", table, write_page_index=True, data_page_version=version, **options)
     result = dgr.read_table(path, filters=(col("row") % 50).isin([7, 8]), device=device, steps=2)

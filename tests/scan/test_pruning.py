@@ -132,6 +132,19 @@ def test_the_page_index_can_rule_out_a_whole_row_group(tmp_path, device):
     assert (table.num_rows, table.scan_stats.skipped_by_page_index, "columns" in requests) == (0, 1, False)
 
 
+@pytest.mark.parametrize(("values", "indexes"), [([0, 9, 0, 9], 16), ([0, 0, 9, 9], 80)])
+def test_the_page_index_of_many_row_groups_is_read_only_if_a_sample_rules_pages_out(tmp_path, values, indexes):
+    layout = {"row_group_size": 4, "max_rows_per_page": 2, "write_page_index": True}
+    table, requests = recorded([write(tmp_path / "x.parquet", {"x": values * 80}, **layout)], None, col("x") > 5)
+    assert (len(requests["column_indexes"]), table.num_rows) == (indexes, 160)
+
+
+def test_no_index_is_read_for_the_edge_of_a_wide_range(tmp_path):
+    table, requests = recorded([write_events(tmp_path / "x.parquet", row_group_size=120)], None, col("id") < 1100)
+    assert list(requests) == ["footers", "columns"]
+    assert_same(table, EVENTS.slice(0, 1100))
+
+
 def test_the_second_step_reads_only_pages_that_hold_a_surviving_row(path, device):
     table, requests = recorded([path], ["id"], col("shuffled") + 0 == NEEDLE, device, steps=2)
     assert requests["filter_columns"] == [chunk_range(path, group, "shuffled") for group in range(3)]
