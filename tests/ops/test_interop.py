@@ -11,6 +11,7 @@ import dgpuread as dgr
 from dgpuread import cuda
 from dgpuread.ops import _capsules
 from dgpuread.ops.interop import null_count
+from tests import emulator
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_table
 
 MATRIX = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
@@ -225,3 +226,13 @@ def test_tables_pass_to_and_from_cudf():
     back = dgr.Table.from_arrow(frame)
     assert back.columns[1].data.ptr == table.columns[1].data.ptr
     assert back.schema.types[:6] == kinds[:6]
+
+
+@pytest.mark.skipif(not emulator.active(), reason="only the emulator's device memory can be read by the host")
+def test_pyarrow_finds_an_exported_array_valid():
+    data = random_table(FLAT_TYPES + NESTED_TYPES, 70)
+    schema, array = dgr.Table.from_arrow(data, "gpu").__arrow_c_device_array__()
+    addresses = capsule_address(array, b"arrow_device_array"), capsule_address(schema, b"arrow_schema")
+    batch = pa.RecordBatch._import_from_c(*addresses)
+    batch.validate(full=True)
+    assert_same(pa.table(batch), data.cast(batch.schema))
