@@ -13,7 +13,20 @@ from typing import Any
 from benchmarks.harness import Bench
 from dgpuread import cuda
 
-SUITES = ("copies", "scan", "buffers", "scaling", "snappy", "filters", "joins", "startup", "cluster", "tpch", "remote")
+SUITES = (
+    "copies",
+    "scan",
+    "buffers",
+    "scaling",
+    "snappy",
+    "filters",
+    "joins",
+    "startup",
+    "cluster",
+    "tpch",
+    "remote",
+    "scheduler",
+)
 PACKAGES = ("dgpuread", "pyarrow", "dask", "duckdb", "pylibcudf-cu12", "pylibcudf-cu13")
 
 
