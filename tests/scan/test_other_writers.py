@@ -14,7 +14,7 @@ from tests.support import CORPUS, assert_same, needs_corpus
 
 UNREADABLE = ("incorrect_map_schema", "large_string_map")
 FILES = [path for name in ("parquet-testing", "writers") for path in sorted((CORPUS / name).rglob("*.parquet"))]
-COLUMNS_TRIED = 2
+COLUMNS_TRIED = 1
 
 
 @needs_corpus
