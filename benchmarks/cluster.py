@@ -23,25 +23,27 @@ ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _words(column: pa.Array) -> np.ndarray:
-    """64 bits for each value. Text gives its length and the sum of its bytes."""
+    """64 bits for each value. Text gives its length and the sum of its bytes, modulo 256."""
     if pa.types.is_decimal(column.type):
         return np.frombuffer(column.buffers()[1], np.uint64)[2 * column.offset :: 2][: len(column)]
     if pa.types.is_primitive(column.type):
         return column.view(pa.type_for_alias(f"uint{column.type.bit_width}")).to_numpy().astype(np.uint64)
     text = column.cast(pa.large_binary())
     offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset :][: len(text) + 1]
-    totals = np.add.reduceat(np.frombuffer(text.buffers()[2], np.uint8)[: offsets[-1]], offsets[:-1], dtype=np.uint32)
+    totals = np.add.reduceat(np.frombuffer(text.buffers()[2], np.uint8)[: offsets[-1]], offsets[:-1], dtype=np.uint8)
     return totals.astype(np.uint64) << np.uint64(32) | pc.binary_length(text).to_numpy().astype(np.uint64)
+
+
+def _batch_checksums(batch: pa.RecordBatch) -> dict[str, int]:
+    row = (_words(batch["l_orderkey"]) * np.uint64(8) + _words(batch["l_linenumber"])) * ODD
+    row = row ^ row >> np.uint64(29) | np.uint64(1)
+    return {"rows": len(batch), **{name: int(_words(batch[name]) @ row) for name in batch.column_names}}
 
 
 def checksums(table: pa.Table) -> dict[str, int]:
     """For each column, a sum over the rows, in any order, that ties each value to its line item."""
-    sums: Counter[str] = Counter(rows=table.num_rows)
-    for batch in filter(len, table.to_batches(1 << 16)):
-        row = (_words(batch["l_orderkey"]) * np.uint64(8) + _words(batch["l_linenumber"])) * ODD
-        row = row ^ row >> np.uint64(29) | np.uint64(1)
-        sums.update({name: int(_words(batch[name]) @ row) for name in batch.column_names})
-    return dict(sums)
+    with ThreadPoolExecutor(4) as pool:
+        return _total(pool.map(_batch_checksums, filter(len, table.to_batches(1 << 19))))
 
 
 def _total(parts: Any) -> dict[str, int]:

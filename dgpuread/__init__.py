@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from dgpuread.frame.inputs import concat, from_arrow, from_pandas, merge, read_parquet
     from dgpuread.frame.series import Scalar, Series
 
+__version__ = "0.1.0"
+
 # These need Dask, which is slow to import, so their modules are imported on first use.
 _IN_FRAME = {
     "cluster": "cluster",

@@ -64,18 +64,18 @@ def _pushed(node: Node, terms: Terms) -> Node:
         case plan.Project():
             values = dict(node.columns)
             moved = [term for term in terms if _depth_with(term, values) < MAX_DEPTH // 2]
-            node = replace(node, inputs=(_pushed(node.input, [substitute(term, values) for term in moved]),))
+            node = node.with_inputs([_pushed(node.input, [substitute(term, values) for term in moved])])
         case plan.Join():
             node, moved = _pushed_into_join(node, terms)
         case plan.Union():
-            node, moved = replace(node, inputs=tuple(_pushed(part, terms) for part in node.inputs)), terms
+            node, moved = node.with_inputs(_pushed(part, terms) for part in node.inputs), terms
         case plan.Head():
-            node, moved = replace(node, inputs=(_limited(_pushed(node.input, []), node.rows),)), []
+            node, moved = node.with_inputs([_limited(_pushed(node.input, []), node.rows)]), []
         case _:
             names = _filterable(node)
             moved = [term for term in terms if names and columns_of(term) <= names and _is_safe(term)]
             inputs = [_pushed(part, [] if position else moved) for position, part in enumerate(node.inputs)]
-            node = replace(node, inputs=tuple(inputs))
+            node = node.with_inputs(inputs)
     return _filtered(node, _without(terms, moved))
 
 
@@ -120,7 +120,7 @@ def _pushed_into_join(node: plan.Join, terms: Terms) -> tuple[Node, Terms]:
             if (on_keys := _implied(condition, twins)) is not None:  # its partners' keys are equal to its own
                 below[other_side(side)].append(_renamed(on_keys, twins))
     inputs = tuple(_pushed(node.side(side), list(dict.fromkeys(below[side]))) for side in SIDES)
-    return replace(node, inputs=inputs), moved
+    return node.with_inputs(inputs), moved
 
 
 def _limited(node: Node, rows: int) -> Node:
@@ -131,9 +131,9 @@ def _limited(node: Node, rows: int) -> Node:
         case plan.Sort():
             return replace(node, limit=rows if node.limit is None else min(rows, node.limit))
         case plan.Project() | plan.Attach() | plan.Head():
-            return replace(node, inputs=(_limited(node.input, rows), *node.inputs[1:]))
+            return node.with_inputs([_limited(node.input, rows), *node.inputs[1:]])
         case plan.Union():
-            return replace(node, inputs=tuple(_limited(part, rows) for part in node.inputs))
+            return node.with_inputs(_limited(part, rows) for part in node.inputs)
     return node
 
 

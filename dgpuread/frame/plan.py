@@ -6,7 +6,7 @@ import functools
 import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -56,6 +56,14 @@ class Node:
     @property
     def input(self) -> Node:
         return self.inputs[0]
+
+    def with_inputs(self, inputs: Iterable[Node]) -> Node:
+        """This step on other inputs that have the same schemas as its own."""
+        if (inputs := tuple(inputs)) == self.inputs:
+            return self
+        result = replace(self, inputs=inputs)
+        vars(result).update({name: vars(self)[name] for name in ("schema", "steps") if name in vars(self)})
+        return result
 
     @functools.cached_property
     def schema(self) -> pa.Schema:

@@ -13,13 +13,14 @@ from dataclasses import replace
 from dgpuread.frame import plan
 from dgpuread.frame.optimizer import optimize
 from dgpuread.frame.plan import Node, Shared, bottom_up, selection
-from dgpuread.frame.strategy import choose
+from dgpuread.frame.strategy import choose, planned_memory
 from dgpuread.ops.expressions import columns_of
 
 _COSTLY = (plan.Join, plan.Grouping, plan.Sort, plan.Map)
 
 
 def planned(root: Node) -> Node:
+    memory = planned_memory(plan.asked_device(root))
     root, cuts = _cut(root)
     parts: dict[Node, Node] = {}
     needed: dict[Node, set[str]] = defaultdict(set)
@@ -31,7 +32,7 @@ def planned(root: Node) -> Node:
                 needed[used].update(names)
     done: dict[Node, Node] = {}
     for cut, part in reversed(parts.items()):
-        chosen = choose(_linked(part, done) if done else part)
+        chosen = choose(_linked(part, done) if done else part, memory)
         done[cut] = chosen if cut is root else Shared((chosen,))
     return done[root]
 
@@ -39,15 +40,15 @@ def planned(root: Node) -> Node:
 def _cut(root: Node) -> tuple[Node, list[Node]]:
     """The plan with a Shared above each step to be computed once, and those, each after the ones that it uses."""
     nodes = bottom_up(root)
-    if all(len(node.inputs) < 2 for node in nodes):
-        return root, []
+    sources = [node.dataset.token if isinstance(node, plan.Scan) else node.token for node in nodes if not node.inputs]
+    if sum(len(node.inputs) for node in nodes) < len(nodes) and len(set(sources)) == len(sources):
+        return root, []  # a tree of different sources, as most plans are
     distinct = {node.token: node for node in nodes}
     users = Counter(part.token for node in distinct.values() for part in node.inputs)
     made: dict[str, Node] = {}
     costly, cuts = set[str](), list[Node]()
     for token, node in distinct.items():
-        inputs = tuple(made[part.token] for part in node.inputs)
-        made[token] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        made[token] = node.with_inputs(made[part.token] for part in node.inputs)
         if isinstance(node, _COSTLY) or any(part.token in costly for part in node.inputs):
             costly.add(token)
             if users[token] > 1:

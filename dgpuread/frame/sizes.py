@@ -65,7 +65,11 @@ class Size:
         return self.cautious_rows * self.width
 
     def groups(self, keys: Iterable[str]) -> float:
-        return min(self.cautious_rows, math.prod(float(self.columns[key].distinct()) for key in keys))
+        count = 1.0
+        for key in keys:
+            if count < self.rows:
+                count *= self.columns[key].distinct()
+        return min(count, self.rows)
 
 
 def of_table(table: pa.Table, partitions: int) -> Size:
@@ -136,7 +140,7 @@ def _computed(value: Expression, kind: pa.DataType, source: Size) -> Values:
     if isinstance(value, ColumnRef):
         return source.columns[value.name]
     most = 2 if pa.types.is_boolean(kind) else _DISTINCT_RESULTS.get(getattr(value, "op", ""), math.inf)
-    return replace(_by_type(kind), distinct=lambda: min(most, source.groups(columns_of(value))))
+    return replace(_by_type(kind), distinct=lambda: min(most, source.groups(sorted(columns_of(value)))))
 
 
 def _of_join(node: plan.Join, left: Size, right: Size) -> Size:
@@ -175,7 +179,7 @@ def _guess(node: Node, *inputs: Size) -> Size:
         case plan.Filter():
             return replace(size, share=size.share * _share(node.predicate))
         case plan.Grouping():
-            groups = min(size.rows, math.prod(float(size.columns[key].distinct()) for key in node.keys))
+            groups = size.groups(node.keys)
             share = min(1, size.rows * size.share / max(1, groups))
             return Size(groups, share, node.buckets or 1, columns, size.steady)
         case plan.Sort() | plan.Repartition():

@@ -20,8 +20,7 @@ from dgpuread.ops.expressions import ColumnRef
 from dgpuread.ops.join_plan import Side, other_side
 
 MEMORY_SETTING = "dgpuread.device-memory"
-DEFAULT_MEMORY = 16 << 30  # the smallest data centre card
-LARGEST_PARTITION = 512 << 20  # beyond this a task's fixed costs no longer show
+DEFAULT_MEMORY = 16 << 30  # of the smallest data centre card, for a plan that is made where there is no GPU
 PARTITIONS_IN_MEMORY = 32  # four tasks at a time, each with its input, its output and scratch space, and room to spare
 WHOLE_TABLES_IN_MEMORY = 8  # a table that one task holds whole, such as a broadcast one, may take this share
 TREE_PARTITIONS = 4  # a tree serves while its result is no larger than so many of its input's partitions
@@ -29,23 +28,25 @@ SMALLEST_SHUFFLE = 1 << 20
 WIDEST_TREE = 16
 
 
-def planned_memory() -> int:
-    """The device memory that a plan may count on in each worker."""
-    setting = dask.config.get(MEMORY_SETTING, None)
-    return parse_bytes(setting) if setting else cuda.budget.limit or DEFAULT_MEMORY
+def planned_memory(device: str | None) -> int:
+    """The device memory that a plan may count on in each worker. Makes no CUDA context."""
+    if setting := dask.config.get(MEMORY_SETTING, None):
+        return parse_bytes(setting)
+    if device == "cpu" or cuda.unavailable_reason():
+        return DEFAULT_MEMORY
+    return cuda.budget.limit or cuda.device_info().memory
 
 
-def choose(node: Node) -> Node:
+def choose(node: Node, memory: int) -> Node:
     """An optimized plan with every choice made."""
-    return _sieved(_sized(node, planned_memory()), ())
+    return _sieved(_sized(node, memory), (), memory // WHOLE_TABLES_IN_MEMORY)
 
 
 def _sized(node: Node, memory: int) -> Node:
     if isinstance(node, plan.Shared):
         return node
-    if node.inputs:
-        node = replace(node, inputs=tuple(_sized(part, memory) for part in node.inputs))
-    partition, whole = max(1, min(LARGEST_PARTITION, memory // PARTITIONS_IN_MEMORY)), memory // WHOLE_TABLES_IN_MEMORY
+    node = node.with_inputs(_sized(part, memory) for part in node.inputs)
+    partition, whole = max(1, memory // PARTITIONS_IN_MEMORY), memory // WHOLE_TABLES_IN_MEMORY
     match node:
         case plan.Scan(blocksize=None):
             return replace(node, blocksize=partition)
@@ -55,10 +56,10 @@ def _sized(node: Node, memory: int) -> Node:
             return replace(node, buckets=node.buckets or max(size_of(part).partitions for part in node.inputs))
         case plan.Grouping():
             return _tree_or_shuffle(node, whole)
+        case plan.Sort(limit=int()):
+            return replace(node, buckets=1)
         case plan.Sort():
             size = size_of(node.input)
-            if node.limit is not None:
-                return replace(node, buckets=1)
             return replace(node, buckets=node.buckets or (size.partitions if size.cautious_bytes > partition else 1))
         case plan.Repartition(buckets=None, nbytes=int(nbytes)):
             return replace(node, buckets=max(1, math.ceil(size_of(node.input).cautious_bytes / nbytes)))
@@ -82,7 +83,10 @@ def _tree_or_shuffle(node: plan.Grouping, limit: int) -> Node:
     size = size_of(node.input)
     aggregates = getattr(node, "aggregates", ())
     counted = [aggregate.column for aggregate in aggregates if aggregate.function == "nunique"]
-    result = size.groups({*node.keys, *counted}) * size_of(replace(node, buckets=1)).width
+    if size.partitions == 1 and not node.buckets:
+        return replace(node, buckets=1)
+    groups = min(size.cautious_rows, size.groups(dict.fromkeys([*node.keys, *counted])))
+    result = groups * size_of(replace(node, buckets=1)).width
     partition = size.rows * size.width / size.partitions
     few = result <= min(limit, max(SMALLEST_SHUFFLE, TREE_PARTITIONS * partition))
     buckets = min(size.partitions, math.ceil(result / max(1, partition)))
@@ -104,42 +108,51 @@ def _moved(filters: tuple[KeyFilter, ...], names: dict[str, str]) -> tuple[KeyFi
     )
 
 
-def _sieved(node: Node, filters: tuple[KeyFilter, ...]) -> Node:
+def _sieved(node: Node, filters: tuple[KeyFilter, ...], limit: int) -> Node:
     """`node` with `filters`, and those of its own joins, in the scans that they reach. Any of them may be left out."""
     match node:
         case plan.Scan():
-            filters = tuple(each for each in filters if node.can_filter(each.columns))
+            filters = tuple(each for each in filters if node.can_filter(each.columns) and _may_drop_rows(each, node))
             return plan.Sieve((node,), filters) if filters else node
         case plan.Stored() | plan.Shared():
             return node
         case plan.Join():
-            return _sieved_join(node, filters)
+            return _sieved_join(node, filters, limit)
         case plan.Project():
-            names = {name: value.name for name, value in node.columns if isinstance(value, ColumnRef)}
-            return replace(node, inputs=(_sieved(node.input, _moved(filters, names)),))
+            filters = _moved(
+                filters, {name: value.name for name, value in node.columns if isinstance(value, ColumnRef)}
+            )
         case plan.Filter() | plan.Union():
-            return replace(node, inputs=tuple(_sieved(part, filters) for part in node.inputs))
-    return replace(node, inputs=tuple(_sieved(part, ()) for part in node.inputs))
+            pass
+        case _:
+            filters = ()
+    return node.with_inputs(_sieved(part, filters, limit) for part in node.inputs)
 
 
-def _sieved_join(node: plan.Join, filters: tuple[KeyFilter, ...]) -> Node:
+def _may_drop_rows(each: KeyFilter, scan: plan.Scan) -> bool:
+    """Not if the keys are those of a whole table that has as many as the scan, as with a foreign key."""
+    source = size_of(each.source)
+    return source.share < 1 or source.groups(each.join.keys(each.side)) < size_of(scan).groups(each.columns)
+
+
+def _sieved_join(node: plan.Join, filters: tuple[KeyFilter, ...], limit: int) -> Node:
     join = node.join
     passed = {side: _moved(filters, passed_through(join, side, node.side(side).schema)) for side in SIDES}
     small = node.built or min(SIDES, key=lambda side: size_of(node.side(side)).likely_bytes)
     large = other_side(small)
-    inputs = {small: _sieved(node.side(small), passed[small])}
+    inputs = {small: _sieved(node.side(small), passed[small], limit)}
     if not join.keeps_unmatched(large):
-        source = inputs[small] if node.built else _keys_alone(node, small)
+        source = inputs[small] if node.built else _keys_alone(node, small, limit)
         if source is not None:
             passed[large] += (KeyFilter(source, join, small, join.keys(large)),)
-    inputs[large] = _sieved(node.side(large), passed[large])
-    return replace(node, inputs=tuple(inputs[side] for side in SIDES))
+    inputs[large] = _sieved(node.side(large), passed[large], limit)
+    return node.with_inputs(inputs[side] for side in SIDES)
 
 
-def _keys_alone(node: plan.Join, side: Side) -> Node | None:
+def _keys_alone(node: plan.Join, side: Side, limit: int) -> Node | None:
     """A second scan of just the keys of a side that is shuffled, where it is a scan and they fit in one task."""
     source = node.side(side)
     if not isinstance(source, plan.Scan):
         return None
     keys = replace(source, columns=tuple(dict.fromkeys(source.paths[key] for key in node.join.keys(side))))
-    return keys if size_of(keys).cautious_bytes <= planned_memory() // WHOLE_TABLES_IN_MEMORY else None
+    return keys if size_of(keys).cautious_bytes <= limit else None

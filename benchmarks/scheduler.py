@@ -1,0 +1,121 @@
+"""What a job costs its scheduler and its client: 10,000 files for each unit of scale, on 64 simulated workers.
+
+The scheduler, the client and the job's graph are real, and so are the workers, but for this: they share two processes,
+and a task returns at once. The figures are processor time, which does not depend on how quickly workers answer.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from dask.task_spec import Task
+from distributed import Scheduler, Worker
+
+from benchmarks.harness import Bench, seconds
+from dgpuread.cli.folder import Folder
+from dgpuread.cli.output import Output, Written, write_part
+from dgpuread.cli.query import LARGEST_PARTITION, Input, Query, plan_digest
+from dgpuread.cli.report import Report
+from dgpuread.cli.workers import Settings, Workers
+from dgpuread.frame.collection import calls_on
+from dgpuread.frame.running import SLOTS
+from dgpuread.table.stats import ScanStats
+
+FILES_PER_SCALE = 10_000
+WORKERS, PROCESSES = 64, 2
+SHUFFLED_SHARE = 1 / 400  # of the files, on each side: a shuffle has many tasks for each
+LINKS = 1000  # names of one file
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def _files(folder: Path, count: int) -> list[str]:
+    table = pa.table({f"c{column}": range(100) for column in range(16)})
+    paths = [f"{folder}/{number:07}.parquet" for number in range(count)]
+    folder.mkdir()
+    for number, path in enumerate(paths):
+        if number % LINKS:
+            os.link(paths[number - 1], path)
+        else:
+            pq.write_table(table, path)
+    return paths
+
+
+@contextmanager
+def _cluster(folder: Path) -> Iterator[tuple[Workers, psutil.Process]]:
+    address = folder / "scheduler.json"
+    with ExitStack() as stack:
+        processes = []
+        for count in (0, *[WORKERS // PROCESSES] * PROCESSES):
+            processes.append(
+                stack.enter_context(subprocess.Popen([sys.executable, "-m", __name__, address, str(count)]))
+            )
+            stack.callback(processes[-1].kill)
+        settings = Settings(device="cpu", scheduler_file=address, workers=WORKERS, wait=300)
+        yield stack.enter_context(Workers(settings, Report("scan"))), psutil.Process(processes[0].pid)
+
+
+def _measure(bench: Bench, name: str, query: Query, workers: Workers, scheduler: psutil.Process) -> None:
+    with bench.case(name, f"{WORKERS} workers") as case:
+        start = time.process_time()
+        inputs = [Input.of(urls, {}) for urls in query.urls]
+        frame = query.frame(inputs, {}, workers.settings.planned_memory())
+        job = {"inputs": [each.described() for each in inputs], "plan": plan_digest(frame)}
+        tasks = calls_on(frame._planned, "write", name, write_part, Output(Folder.at("unused"), job, False))
+        planned, connected = time.process_time(), workers.client
+        before, sent = sum(scheduler.cpu_times()[:2]), time.process_time()
+        elapsed, results = seconds(lambda: sum(1 for _ in workers.compute(name, tasks)))
+        busy = sum(scheduler.cpu_times()[:2]) - before
+        if results != frame.npartitions or len(connected.nthreads()) != WORKERS:
+            raise AssertionError(
+                f"{results} of {frame.npartitions} parts came from {len(connected.nthreads())} workers"
+            )
+        case.add("planning", [planned - start])
+        case.add("client", [time.process_time() - sent])
+        case.add("scheduler", [busy])
+        case.add("wall", [elapsed])
+        partitions = sum(len(each.sources) for each in inputs)
+        case.note(
+            files=partitions,
+            tasks=len(tasks.graph),
+            scheduler_ms_per_task=1e3 * busy / len(tasks.graph),
+            scheduler_mib=scheduler.memory_info().rss >> 20,
+            client_mib=psutil.Process().memory_info().rss >> 20,
+            ceiling_gb_per_s=partitions * LARGEST_PARTITION / busy / 1e9,  # were each file a partition of full size
+        )
+
+
+def run(bench: Bench) -> None:
+    count = max(1, round(FILES_PER_SCALE * bench.scale))
+    bench.data.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=bench.data) as scratch, _cluster(Path(scratch)) as cluster:
+        folder = Path(scratch, "files")
+        some = _files(folder, count)[: max(4, round(count * SHUFFLED_SHARE))]
+        join = {"on": ["c0"], "broadcast": False}
+        _measure(bench, "shuffled merge", Query([some, some[::-1]], join, None, None, 1, "cpu"), *cluster)
+        _measure(bench, "scan, a task a file", Query([[str(folder)]], None, None, None, 1, "cpu"), *cluster)
+
+
+async def _serve(address: str, count: int) -> None:
+    """So many workers, or with none the scheduler."""
+    logging.disable(logging.WARNING)
+    if not count:
+        return await (await Scheduler(port=0, scheduler_file=address, **LOOPBACK)).finished()
+    Task.__call__ = lambda task, values=(): Written(0, 0, 0, ScanStats())  # type: ignore[assignment]
+    options = {"scheduler_file": address, "nthreads": SLOTS, "memory_limit": 0, **LOOPBACK}
+    await asyncio.gather(*[(await Worker(**options)).finished() for _ in range(count)])
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(sys.argv[1], int(sys.argv[2])))

@@ -1,0 +1,99 @@
+"""`doctor`: what this machine has for the GPU path, and how to get what it lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+import dgpuread
+from dgpuread import cuda
+from dgpuread.cli.messages import one_line
+from dgpuread.cuda import compiler, driver
+from dgpuread.errors import Error
+from dgpuread.io import threads
+from dgpuread.io.fetch import DRIVER_FUNCTIONS, fetch
+from dgpuread.io.sources import RANGE, open_sources
+
+NEWEST_CUDA = 13  # that there is an extra for
+RATE_BYTES = 256 << 20  # well beyond the processor's cache
+RATE_RUNS = 4
+
+
+class Finding(NamedTuple):
+    what: str
+    present: bool
+    detail: str
+    needed: bool = False  # for the GPU path to work at all
+
+
+def _package(module: str, distribution: str, purpose: str, command: str) -> Finding:
+    if not importlib.util.find_spec(module):
+        return Finding(distribution, False, f"{purpose}: {command}")
+    return Finding(distribution, True, getattr(importlib.import_module(module), "__version__", "installed"))
+
+
+def _gpus() -> Iterator[Finding]:
+    for number in range(driver.query("cuDeviceGetCount", kind=ctypes.c_int)):
+        device, name = driver.query("cuDeviceGet", number, kind=ctypes.c_int), ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", name, len(name), device)
+        memory = driver.query("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
+        yield Finding(f"GPU {number}", True, f"{name.value.decode()}, {memory / 2**30:.1f} GiB")
+
+
+def _kernel() -> str:
+    values = np.arange(1000)
+    with cuda.finishing():
+        sums = cuda.download(cuda.prefix_sum(cuda.upload(values), len(values)), np.int64)
+    if sums[len(values)] != values.sum():
+        raise Error("a test kernel gave a wrong sum")
+    return f"compiled for sm_{cuda.device_info().architecture} and ran; the cache is {compiler.cache_folder()}"
+
+
+def _rate(data: np.ndarray) -> float:
+    """The best of a few copies, by the road that files take, in GB/s."""
+    data[:] = 1
+    sources, whole, seconds = open_sources(data), np.array([(0, 0, len(data))], RANGE), []
+    for _ in range(RATE_RUNS):
+        start = time.perf_counter()
+        with cuda.finishing(), fetch(sources, whole) as copy:
+            copy.wait()
+        seconds.append(time.perf_counter() - start)
+    return len(data) / min(seconds) / 1e9
+
+
+def _rates() -> str:
+    pinned, pageable = _rate(cuda.pinned_empty(RATE_BYTES)), _rate(np.empty(RATE_BYTES, np.uint8))
+    return (
+        f"{pinned:.1f} GB/s from pinned memory, {pageable:.1f} GB/s from pageable on {threads.native().count} threads"
+    )
+
+
+def findings() -> Iterator[Finding]:
+    absent = cuda.unavailable_reason()
+    version = 1000 * NEWEST_CUDA if absent else cuda.device_info().driver_version
+    extra = f"cu{min(NEWEST_CUDA, version // 1000)}"
+    yield Finding("dgpuread", True, dgpuread.__version__)
+    yield Finding("driver", not absent, absent or f"for CUDA {version // 1000}.{version % 1000 // 10}", True)
+    if not absent:
+        yield from _gpus()
+        batched = driver.function(DRIVER_FUNCTIONS[-1]) is not None
+        yield Finding("batch copy", batched, "used" if batched else "copies go one by one: a CUDA 13 driver has it")
+    no_compiler = compiler.missing_reason()
+    yield Finding("NVRTC", not no_compiler, no_compiler or "compiles the kernels", True)
+    nvcomp = cuda.nvcomp.available()
+    without = f"ZSTD and GZIP are decompressed on the host: pip install 'dgpuread[nvcomp-{extra}]'"
+    yield Finding("nvCOMP", nvcomp, "decompresses ZSTD and GZIP" if nvcomp else without)
+    install = f"pip install 'dgpuread[{extra}]'"
+    yield _package("dask_cuda", "dask-cuda", "a local cluster uses one GPU and never spills", install)
+    yield _package("cupy", "CuPy", "to_cupy() needs it", install)
+    for what, measure, possible in (("kernels", _kernel, not no_compiler), ("host to device", _rates, True)):
+        if possible and not absent:
+            try:
+                yield Finding(what, True, measure(), True)
+            except Error as error:
+                yield Finding(what, False, one_line(error), True)

@@ -1,0 +1,193 @@
+"""`inspect`: what the footers say of a dataset, and what in it will slow a read."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dgpuread.cli import manifest
+from dgpuread.cli.folder import Folder
+from dgpuread.cli.messages import counted
+from dgpuread.cli.query import LARGEST_PARTITION
+from dgpuread.decode.codecs import NVCOMP_CODECS, READABLE
+from dgpuread.errors import Error
+from dgpuread.io.remote import RemoteFile
+from dgpuread.io.sources import Sources
+from dgpuread.ops.display import printable
+from dgpuread.parquet.footer import Footers
+from dgpuread.parquet.format import Codec, Encoding
+from dgpuread.parquet.thrift import Binary, Bits, Message
+from dgpuread.scan.dataset import open_dataset
+
+SMALL_FILE = 4 << 20  # below this, opening a file and parsing its footer weigh more than its bytes
+SMALL_ROW_GROUP = 10_000  # rows
+MANY = 16  # fewer small files or row groups than this cost nothing that shows
+HEAVY_FOOTERS = 0.1  # of the bytes
+INDEXES = {"statistics": "stats", "offset_index": "offsets", "column_index": "pages", "bloom": "Bloom"}
+
+_ENTRY = Message("the footer", {3: {2: Bits("encodings"), 12: {1: Binary("old_max"), 5: Binary("max")}}})
+
+
+def output_faults(sources: Sources) -> Iterator[str]:
+    """For each folder of a job's parts among the files, why they may not be that job's whole result."""
+    folders: dict[str, Folder] = {}
+    for member in sources.members:
+        path = member.path if isinstance(member, RemoteFile) else str(member)
+        if (parent := posixpath.dirname(path)) not in folders and manifest.PART.fullmatch(posixpath.basename(path)):
+            folders[parent] = Folder(member.filesystem, parent) if isinstance(member, RemoteFile) else Folder.at(parent)
+    for folder in folders.values():
+        try:
+            if manifest.read(folder, manifest.RECORD) and folder.read(manifest.SUCCESS) is None:
+                yield f"{folder} is the output of a job that has not finished, so rows may be missing"
+            manifest.read(folder, manifest.MANIFEST)
+        except (Error, OSError) as error:
+            yield str(error)
+
+
+def _spread(values: np.ndarray) -> dict[str, int]:
+    low, middle, high = np.percentile(values, [0, 50, 100]) if len(values) else (0, 0, 0)
+    return {"min": int(low), "median": int(middle), "max": int(high)}
+
+
+def _leaves(footers: Footers) -> list[dict[str, Any]]:
+    """The stored columns, each over all files that have it."""
+    groups, found = footers.row_groups, defaultdict(list)
+    for number, schema in enumerate(footers.schemas):
+        own = groups["first_chunk"][(footers.files["schema"][groups["file"]] == number) & (groups["num_rows"] > 0)]
+        for leaf in schema.leaves:
+            found[leaf.name, leaf.physical.name].append(own + leaf.index)
+    leaves = []
+    for (name, physical), parts in found.items():
+        numbers = np.concatenate(parts)
+        chunks, extras = footers.chunks[numbers], footers.extras(numbers)
+        entries = footers.parse_entries(_ENTRY, numbers)["message"]
+        encodings = int(np.bitwise_or.reduce(np.maximum(entries["encodings"], 0)))
+        sizes = {index: extras[f"{index}_size"] for index in INDEXES if index != "statistics"}
+        present = {"statistics": (entries["max_at"] > 0) | (entries["old_max_at"] > 0), **sizes}
+        leaves.append(
+            {
+                "name": name,
+                "physical_type": physical,
+                "chunks": len(chunks),
+                "bytes": int(chunks["size"].sum()),
+                "uncompressed_bytes": int(chunks["uncompressed"].sum()),
+                "codecs": [Codec(codec).name for codec in np.unique(chunks["codec"])],
+                "encodings": [encoding.name for encoding in Encoding if encodings >> encoding & 1],
+                "chunks_with": {index: int(np.count_nonzero(flags)) for index, flags in present.items()},
+            }
+        )
+    return leaves
+
+
+def describe(source: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    dataset = open_dataset(source[0] if len(source) == 1 else source, storage_options=options, on_error="skip")
+    footers, sizes, catalog = dataset.extent.footers, dataset.sources.sizes, dataset.extent.catalog
+    groups, chunks = footers.row_groups, footers.chunks
+    columns, conflicts = [], []
+    for key in catalog.all_keys:
+        try:
+            field = catalog.schema([key])[0]
+            columns.append({"name": field.name, "type": str(field.type), "nullable": field.nullable})
+        except Error as error:
+            conflicts.append(str(error))
+    writers: Counter[str] = Counter()
+    for schema, count in zip(footers.schemas, np.bincount(footers.files["schema"]).tolist(), strict=True):
+        writers[schema.created_by] += count
+    layout = {
+        "files": len(sizes),
+        "rows": dataset.num_rows,
+        "row_groups": len(groups),
+        "bytes": int(sizes.sum()),
+        "uncompressed_bytes": int(chunks["uncompressed"].sum()),
+        "footer_bytes": int((sizes - footers.files["footer_start"]).sum()),
+        "file_bytes": _spread(sizes),
+        "row_group_rows": _spread(groups["num_rows"]),
+        "row_group_uncompressed_bytes": _spread(np.bincount(chunks["row_group"], chunks["uncompressed"])),
+        "writers": dict(writers),
+        "schemas": len({tuple(schema.leaves) for schema in footers.schemas}),
+        "columns": columns,
+        "partition_columns": list(catalog.constants),
+        "stored_columns": _leaves(footers),
+    }
+    faults = [*(cause for _, cause in dataset.skipped), *conflicts, *output_faults(dataset.sources)]
+    return {**layout, "notes": [*faults, *_slowdowns(layout)]}
+
+
+def _slowdowns(layout: dict[str, Any]) -> Iterator[str]:
+    leaves = layout["stored_columns"]
+    codecs = {Codec[name] for leaf in leaves for name in leaf["codecs"]}
+    for codec in sorted(codecs):
+        if codec not in READABLE:
+            yield f"{codec.name} cannot be read at all; rewrite the files with Snappy"
+        elif codec in NVCOMP_CODECS:
+            yield f"{codec.name} is decompressed on the host unless nvCOMP is installed; Snappy and LZ4 never are"
+        elif codec == Codec.BROTLI:
+            yield "BROTLI is decompressed on the host; Snappy and LZ4 are decompressed on the GPU"
+    if layout["files"] >= MANY and (size := layout["file_bytes"]["median"]) < SMALL_FILE:
+        yield f"the files are small (median {format_bytes(size)}), and each costs an open and a footer; merge them"
+    rows = layout["row_group_rows"]["median"]
+    if layout["row_groups"] >= max(MANY, 2 * layout["files"]) and rows < SMALL_ROW_GROUP:
+        yield f"the row groups are small (median {counted(rows, 'row')}), so pages are short and footers long"
+    if (size := layout["row_group_uncompressed_bytes"]["max"]) > LARGEST_PARTITION:
+        yield f"a row group has {format_bytes(size)}, and workers cannot share one; write smaller ones"
+    if layout["bytes"] > SMALL_FILE and layout["footer_bytes"] > HEAVY_FOOTERS * layout["bytes"]:
+        yield f"footers are {layout['footer_bytes'] / layout['bytes']:.0%} of the bytes, and the client reads them all"
+    if layout["schemas"] > 1:
+        yield f"the files have {layout['schemas']} different schemas, and those of each are decoded separately"
+    stored = [leaf for leaf in leaves if leaf["chunks"]]
+    if bare := [leaf["name"] for leaf in stored if not leaf["chunks_with"]["statistics"]]:
+        names = ", ".join(bare[:5]) + (f" and {len(bare) - 5:,} more" if len(bare) > 5 else "")
+        yield f"there are no statistics for {names}, so a filter on them cannot skip row groups by their range"
+    if stored and rows >= SMALL_ROW_GROUP and not any(leaf["chunks_with"]["column_index"] for leaf in stored):
+        yield "there is no page index, so a filter decodes its columns whole in each row group that may match"
+
+
+def _table(rows: list[list[str]]) -> Iterator[str]:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def as_lines(layout: dict[str, Any]) -> Iterator[str]:
+    def spread(key: str, spell: Any = format_bytes) -> str:
+        return "{} to {}, median {}".format(*(spell(layout[key][end]) for end in ("min", "max", "median")))
+
+    def indexes(leaf: dict[str, Any]) -> str:
+        shares = {INDEXES[name]: count / leaf["chunks"] for name, count in leaf["chunks_with"].items() if count}
+        return ",".join(name if share == 1 else f"{name}({share:.0%})" for name, share in shares.items())
+
+    uncompressed, footers = (format_bytes(layout[f"{key}_bytes"]) for key in ("uncompressed", "footer"))
+    yield from _table(
+        [
+            ["rows", f"{layout['rows']:,}"],
+            ["size", f"{format_bytes(layout['bytes'])}; uncompressed {uncompressed}; footers {footers}"],
+            ["files", f"{layout['files']:,}; {spread('file_bytes')}"],
+            ["row groups", f"{layout['row_groups']:,}; rows {spread('row_group_rows', '{:,}'.format)}"],
+            ["", f"uncompressed {spread('row_group_uncompressed_bytes')}"],
+            ["written by", "; ".join(writer or "unknown" for writer in layout["writers"])],
+        ]
+    )
+    yield ""
+    remarks = dict.fromkeys(layout["partition_columns"], "from folder names")
+    columns = [
+        [column["name"], column["type"], remarks.get(column["name"], "" if column["nullable"] else "not null")]
+        for column in layout["columns"]
+    ]
+    yield from _table([["column", "type", ""], *columns])
+    yield ""
+    leaves = [
+        [
+            *(leaf["name"], leaf["physical_type"], format_bytes(leaf["bytes"])),
+            *(format_bytes(leaf["uncompressed_bytes"]), ",".join(leaf["codecs"]), ",".join(leaf["encodings"])),
+            indexes(leaf),
+        ]
+        for leaf in layout["stored_columns"]
+    ]
+    yield from _table([["stored as", "type", "size", "uncompressed", "codecs", "encodings", "indexes"], *leaves])
+    yield ""
+    yield from (f"note: {printable(note)}" for note in layout["notes"] or ["nothing in the layout will slow a read"])

@@ -1,0 +1,31 @@
+#!/bin/bash
+# A merge on every GPU of several nodes. Usage: sbatch slurm.sh LEFT RIGHT KEY OUTPUT
+#
+# Submit it from a folder that all nodes share. If it is requeued or submitted again, it goes on where it stopped.
+#
+#SBATCH --job-name=dgpuread
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=96
+#SBATCH --mem=0
+#SBATCH --time=02:00:00
+#SBATCH --requeue
+set -euo pipefail
+
+left=$1 right=$2 key=$3 output=$4
+interface=${INTERFACE:-ib0} # the network between the nodes. Anyone who can reach it can use the cluster: see TLS
+run=dgpuread-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+cluster=$PWD/$run.scheduler.json
+
+srun dgpuread doctor --require-gpu
+
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
+dask scheduler --scheduler-file "$cluster" --interface "$interface" --dashboard-address 127.0.0.1:0 &
+
+# One task on each node, which starts a worker for each of its GPUs.
+srun dask cuda worker --scheduler-file "$cluster" --interface "$interface" --no-dashboard \
+    --nthreads 4 --device-memory-limit 0.4 --local-directory "${TMPDIR:-/tmp}" &
+
+dgpuread merge "$left" "$right" --on "$key" --output "$output" --resume --device gpu \
+    --scheduler-file "$cluster" --workers $((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE)) --report "$run.report.json"
