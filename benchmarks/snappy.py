@@ -14,7 +14,7 @@ from dgpuread import cuda
 from dgpuread.cuda import nvcomp
 from dgpuread.decode import headers, lz77
 from dgpuread.decode.faults import Faults
-from dgpuread.decode.work import TABLES, carve
+from dgpuread.decode.scratch import TABLES, size_of, starts_of
 from dgpuread.parquet.format import Codec
 
 PEER = "nvCOMP"
@@ -32,12 +32,12 @@ def _pages_of(files: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         for group in map(footer.row_group, range(footer.num_row_groups)):
             for chunk in map(group.column, range(group.num_columns)):
                 start = base + (chunk.dictionary_page_offset or chunk.data_page_offset)
-                spans.append((source.ptr + start, chunk.total_compressed_size, chunk.num_values))
+                spans.append((start, chunk.total_compressed_size, chunk.num_values))
         base += len(content)
     chunks = np.zeros(len(spans), headers.KERNELS.struct("Chunk"))
-    chunks["data"], chunks["size"], chunks["values"] = np.array(spans).T
+    chunks["at"], chunks["size"], chunks["values"] = np.array(spans).T
     chunks["codec"] = Codec.SNAPPY
-    pages = headers.read_headers(chunks, Faults(str))
+    pages = headers.Headers(cuda.upload(chunks), source.ptr, len(data), cuda.zeros(size_of("Leaf")), str).download()
     pages = pages[pages["codec"] == Codec.SNAPPY]
     return data, np.array([pages["packed"] - source.ptr, pages["packed_size"], pages["body_size"]], np.int64)
 
@@ -47,9 +47,12 @@ def _time(bench: Bench, case: Case, data: np.ndarray, spans: np.ndarray, with_pe
     case.record["bytes"] = int(output_sizes.sum())
     pages = np.zeros(len(offsets), TABLES.struct("Header"))
     source = cuda.upload(data)
-    output, pages["body"] = carve(output_sizes)
-    pages["packed"], pages["packed_size"], pages["body_size"] = source.ptr + offsets, sizes, output_sizes
-    contenders = {OURS: lambda: lz77.decompress("snappy", pages)}
+    starts = starts_of(-(-output_sizes // 32) * 32)
+    output, faults = cuda.empty(starts[-1]), Faults(cuda.zeros(8), "page {}".format)
+    pages["packed"], pages["packed_size"], pages["codec"] = source.ptr + offsets, sizes, Codec.SNAPPY
+    pages["body"], pages["body_size"], pages["chunk"] = output.ptr + starts[:-1], output_sizes, range(len(pages))
+    table, needs = cuda.upload(pages), lz77.needs_of(pages)
+    contenders = {OURS: lambda: lz77.decompress(Codec.SNAPPY, table, needs, 0, faults.word) or faults.wait()}
     if with_peer and nvcomp.available() and bench.peer("nvidia.libnvcomp"):
         # It gives each page to one block, and does best with the largest first.
         by_size = pages[np.argsort(-output_sizes)]
@@ -57,7 +60,7 @@ def _time(bench: Bench, case: Case, data: np.ndarray, spans: np.ndarray, with_pe
         contenders[PEER] = lambda: nvcomp.decompress("Snappy", *arguments)
     for who, decompress in contenders.items():
         cuda.fill(output, 0)
-        if case.time(who, decompress).any():
+        if np.any(case.time(who, decompress)):
             raise AssertionError(f"{who} refused a page")
         for i in range(0, len(pages), -(-len(pages) // CHECKED_PAGES)):
             expected = pa.decompress(data[offsets[i] : offsets[i] + sizes[i]], output_sizes[i], "snappy", asbytes=True)
@@ -75,8 +78,8 @@ def run(bench: Bench) -> None:
                 case.speedup(PEER, goal)
     for workload in present(bench, ["tpch/lineitem"]):
         with bench.case("one large page", workload) as case, cuda.finishing():
-            comments = pq.read_table(bench.files(workload)[:2], columns=["l_comment"])[0].combine_chunks().buffers()[2]
-            text = comments[: int(LARGE_PAGE_BYTES * bench.scale / 10)]
+            comments = pq.read_table(bench.files(workload)[:2], columns=["l_comment"])[0].cast(pa.large_string())
+            text = comments.combine_chunks().buffers()[2][: int(LARGE_PAGE_BYTES * bench.scale / 10)]
             page = np.frombuffer(pa.compress(text, "snappy"), np.uint8)
             _time(bench, case, page, np.array([[0], [len(page)], [len(text)]]), with_peer=False)
             case.goal("GB/s", len(text) / case.record["ms"][OURS] / 1e6, at_least=30)

@@ -43,6 +43,18 @@ template <class T, class Index> DEVICE Index last_not_above(const T* values, Ind
     return low;
 }
 
+// The same for a whole warp with one target, searching 32 ways at a time. The first element must not be above it.
+DEVICE u32 warp_last_not_above(const u32* values, u32 count, u32 target) {
+    u32 low = 0;
+    while (count > 1) {
+        const u32 step = (count + WARP - 1) / WARP, mine = lane_id() * step;
+        const u32 passed = step * (__popc(__ballot_sync(ALL_LANES, mine < count && values[low + mine] <= target)) - 1);
+        low += passed;
+        count = lesser(step, count - passed);
+    }
+    return low;
+}
+
 template <class T> DEVICE T warp_inclusive_sum(T value) {
     for (int step = 1; step < WARP; step *= 2) {
         const T other = __shfl_up_sync(ALL_LANES, value, step);

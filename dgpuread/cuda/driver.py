@@ -79,7 +79,11 @@ def check(name: str, status: int) -> None:
 
 def call(name: str, *args: Any) -> None:
     """Call the driver. An int is passed as 64 bits, which serves every integer, size, pointer and handle."""
-    check(name, function(name)(*[c_void_p(arg) if type(arg) is int else arg for arg in args]))
+    entry = function(name)
+    if entry.argtypes is None:
+        entry.argtypes = [c_void_p] * len(args)
+    if status := entry(*args):
+        check(name, status)
 
 
 def query(name: str, *args: Any, kind: Any = c_void_p) -> int:

@@ -6,8 +6,9 @@ import ctypes
 import functools
 import struct
 import threading
-from contextlib import nullcontext
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from dgpuread.cuda import compiler, driver, profile
 from dgpuread.cuda.declarations import PACKAGE, Declarations, expand_includes
 from dgpuread.cuda.memory import Buffer
 
-Argument = Buffer | int | float | np.integer | np.ndarray | None
+Argument = Buffer | int | float | np.integer | np.ndarray | bytes | None
+
+_UNSIGNED, _DOUBLE = struct.Struct("Q").pack, struct.Struct("d").pack
 
 
 def blocks_for(items: int, per_block: int) -> int:
@@ -48,6 +51,11 @@ class Module:
         """A struct of the source, as a NumPy record type."""
         return self._declarations.struct(name)
 
+    def pack(self, name: str, fields: Mapping[str, int]) -> bytes:
+        """A struct whose fields are all 8 bytes wide, to pass by value. Those not in `fields` are zero."""
+        names = self.struct(name).names or ()
+        return struct.pack(f"{len(names)}Q", *[fields.get(field, 0) for field in names])
+
     def load(self) -> int:
         """Compile the module, or take it from the cache, and load it. The first launch does this."""
         with self._loading:
@@ -60,25 +68,27 @@ class Module:
         """Queue `kernel` on this thread's stream. With no blocks, do nothing.
 
         A Buffer is passed as its address, None as a null pointer, an integer as any integer type or a pointer,
-        a float as a double, and a NumPy array by value, which is how a struct is passed.
+        a float as a double, and bytes or a NumPy array by value, which is how a struct is passed.
         """
-        across, down = blocks if isinstance(blocks, tuple) else (blocks, 1)
+        across, down = blocks if type(blocks) is tuple else (blocks, 1)
         if not across or not down:
             return
         if kernel not in self._kernels:
             self._kernels[kernel] = driver.query("cuModuleGetFunction", self.load(), kernel.encode())
-        values = (ctypes.c_uint64 * len(arguments))()
-        base = ctypes.addressof(values)
-        addresses = (ctypes.c_uint64 * len(arguments))(*range(base, base + 8 * len(arguments), 8))
-        for position, argument in enumerate(arguments):
-            if isinstance(argument, Buffer):
-                values[position] = argument.ptr
-            elif isinstance(argument, np.ndarray):
-                addresses[position] = argument.ctypes.data
-            elif isinstance(argument, float):
-                struct.pack_into("d", values, 8 * position, argument)
-            elif argument is not None:
-                values[position] = int(argument)
-        grid, block = (int(across), int(down), 1), (threads, 1, 1)
-        with profile.timed(f"{self.name} {kernel}") if profile.ENABLED else nullcontext():
-            driver.call("cuLaunchKernel", self._kernels[kernel], *grid, *block, 0, driver.STREAM, addresses, None)
+        call = ("cuLaunchKernel", self._kernels[kernel], int(across), int(down), 1, threads, 1, 1, 0, driver.STREAM)
+        values = [_as_bytes(argument) for argument in arguments]
+        addresses = (ctypes.c_char_p * len(values))(*values)
+        if profile.ENABLED:
+            with profile.timed(f"{self.name} {kernel}"):
+                return driver.call(*call, addresses, None)
+        driver.call(*call, addresses, None)
+
+
+def _as_bytes(argument: Any) -> bytes:
+    if type(argument) is Buffer:
+        return _UNSIGNED(argument.ptr)
+    if type(argument) is bytes:
+        return argument
+    if isinstance(argument, np.ndarray):
+        return argument.tobytes()
+    return _DOUBLE(argument) if isinstance(argument, float) else _UNSIGNED(int(argument or 0) & 0xFFFF_FFFF_FFFF_FFFF)

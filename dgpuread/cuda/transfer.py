@@ -6,6 +6,7 @@ These carry page tables, counts and results. File bytes take the faster road in 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -44,6 +45,7 @@ class _Arena:
             self.memory = pinned_empty(ARENA_BYTES)
         weakref.finalize(self, _idle_arenas.append, self.memory)
         self.address = self.memory.ctypes.data
+        self.bytes = self.memory.data.cast("B")  # copying through it keeps the GIL, which NumPy would give up
         self.used = 0
         self.waits = driver.thread.waits
 
@@ -69,13 +71,13 @@ def _arena() -> _Arena:
 
 def upload(array: np.ndarray, target: Buffer | None = None) -> Buffer:
     """Copy `array` to the start of `target`, by default a new buffer. The array may change once this returns."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     target = empty(len(data)) if target is None else target
     destination, arena = target.view(0, len(data)).ptr, _arena()
     for done in range(0, len(data), ARENA_BYTES):
         piece = data[done : done + ARENA_BYTES]
         start = arena.take(len(piece))
-        arena.memory[start : start + len(piece)] = piece
+        arena.bytes[start : start + len(piece)] = piece
         driver.call("cuMemcpyHtoDAsync_v2", destination + done, arena.address + start, len(piece), driver.STREAM)
     return target
 
@@ -87,19 +89,17 @@ def download(buffer: Buffer, dtype: DTypeLike = np.uint8) -> np.ndarray:
 
 def download_all(buffers: Sequence[Buffer]) -> list[np.ndarray]:
     """The bytes of each buffer. Small ones share a single wait."""
-    results = [np.empty(buffer.nbytes, np.uint8) for buffer in buffers]
-    sizes = [-(-buffer.nbytes // 16) * 16 for buffer in buffers]
-    if sum(sizes) > ARENA_BYTES:
+    starts = [0, *itertools.accumulate(buffer.nbytes for buffer in buffers)]
+    if starts[-1] > ARENA_BYTES:
+        results = [np.empty(buffer.nbytes, np.uint8) for buffer in buffers]
         for buffer, result in zip(buffers, results, strict=True):
             if buffer.nbytes:
                 driver.call("cuMemcpyDtoH_v2_ptds", result.ctypes.data, buffer.ptr, buffer.nbytes)
         return results
     arena = _arena()
-    starts = (arena.take(sum(sizes)) + np.cumsum([0, *sizes[:-1]])).tolist()
+    base = arena.take(starts[-1])
     for buffer, start in zip(buffers, starts, strict=False):
         if buffer.nbytes:
-            driver.call("cuMemcpyDtoHAsync_v2", arena.address + start, buffer.ptr, buffer.nbytes, driver.STREAM)
+            driver.call("cuMemcpyDtoHAsync_v2", arena.address + base + start, buffer.ptr, buffer.nbytes, driver.STREAM)
     driver.synchronize()
-    for result, start in zip(results, starts, strict=False):
-        result[:] = arena.memory[start : start + len(result)]
-    return results
+    return [np.frombuffer(bytearray(arena.bytes[base + a : base + b]), np.uint8) for a, b in itertools.pairwise(starts)]

@@ -1,31 +1,37 @@
-"""Decodes one batch of column chunks, all columns in the same few launches."""
+"""Decodes one batch of column chunks, all columns in the same few launches.
+
+The kernels plan for themselves. The host only allocates what their totals call for, and waits three times: for the
+headers, for the sizes of the strings, and for the end.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from dgpuread import cuda
-from dgpuread.decode import headers as page_headers
 from dgpuread.decode.codecs import decompress_pages
+from dgpuread.decode.entries import decode_entries
 from dgpuread.decode.faults import Faults
+from dgpuread.decode.headers import Headers
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.decode.outputs import Outputs
-from dgpuread.decode.pages import find_sections, index_pages
+from dgpuread.decode.scratch import TABLES, Scratch, size_of, sort_queue, starts_of, with_queue
 from dgpuread.decode.strips import Strips
-from dgpuread.decode.work import starts_of
 
-CHUNK = np.dtype([("leaf", "i8"), ("codec", "i8"), ("size", "i8"), ("rows", "i8"), ("slots", "i8"), ("at_most", "?")])
+SECTIONS = cuda.Module("decode/sections.cu")
+DELTA = cuda.Module("decode/delta.cu")
+
+PREFIX_BYTES_PER_BLOCK = 1 << 20  # more blocks share a DELTA_BYTE_ARRAY page that decodes to more than this
 
 
 class Turns:
     """A batch's place in the queue for each kind of claim: it claims after the batch before it has."""
 
-    KINDS = ("slots", "codes", "bytes")
+    KINDS = ("entries", "bytes")
 
     def __init__(self, previous: Turns | None = None) -> None:
         self._before = previous._taken if previous else None
@@ -42,84 +48,56 @@ class Turns:
 
     def give_up(self) -> None:
         """Pass any turn not yet taken, so that later batches do not wait for ever."""
-        for kind in self.KINDS:
-            with self.take(kind):
-                pass
+        for kind, taken in self._taken.items():
+            if not taken.is_set():
+                with self.take(kind):
+                    pass
 
 
-@dataclass(frozen=True)
-class Decoded:
-    host_decompressed_bytes: int
-    dictionary_sizes: np.ndarray  # of each chunk
+def decode_batch(headers: Headers, outputs: Outputs, chunk_rows: int, turns: Turns, options: DecodeOptions) -> int:
+    """Decode the pages into `outputs`, and return how many bytes the host decompressed.
 
-
-def decode_batch(
-    data: cuda.Buffer,
-    chunks: np.ndarray,
-    outputs: Outputs,
-    turns: Turns,
-    options: DecodeOptions,
-    place: Callable[[int], str],
-) -> Decoded:
-    """Decode `chunks`, which lie end to end in `data` before PADDING bytes, into `outputs`. `place` names a chunk."""
-    order = np.argsort(chunks["leaf"], kind="stable")
-    faults = Faults(lambda chunk: place(int(order[chunk])))
-    with cuda.traced("headers"):
-        headers = page_headers.read_headers(_describe(data, chunks, order, outputs), faults)
-        if options.verify_checksums:
-            page_headers.verify_checksums(headers, faults)
-    with cuda.traced("decompress"):
-        _bodies, on_host = decompress_pages(headers, faults, options)
-    with cuda.traced("index"):
-        pages = find_sections(headers, outputs.table, faults)
-        with turns.take("slots"):
-            pages["first_slot"] = outputs.slots.claim(pages["leaf"], pages["count"] * ~pages["is_dictionary"])
-        strips = Strips(pages, outputs, faults)
-        table, _scratch = index_pages(pages, outputs.table, faults)
-    with cuda.traced("values"):
-        rows = cuda.zeros(8 * len(chunks))
-        strips.decode_levels(table, rows)
-        if outputs.converts("CODES").any():
-            _decode_entries(table, pages.dtype, strips, turns.take("codes"))
-        strips.write(table, turns.take("bytes"))
-        found_rows = faults.wait(rows)[0].view(np.int64)
-    repeated = outputs.leaves["max_repetition"][chunks["leaf"][order]] > 0
-    faults.refuse(np.flatnonzero(repeated & (found_rows != chunks["rows"][order])), "WRONG_ROW_COUNT")
-    sizes = np.bincount(order[pages["chunk"]], pages["count"] * pages["is_dictionary"], len(chunks))
-    return Decoded(on_host, sizes.astype(np.int64))
-
-
-def _describe(data: cuda.Buffer, chunks: np.ndarray, order: np.ndarray, outputs: Outputs) -> np.ndarray:
-    table = np.zeros(len(chunks), page_headers.KERNELS.struct("Chunk"))
-    table["data"] = data.ptr + starts_of(chunks["size"])[order]
-    table["values"] = chunks["slots"][order]
-    for field in ("size", "leaf", "codec", "at_most"):
-        table[field] = chunks[field][order]
-    table["always_compressed"] = outputs.always_compressed[table["leaf"]]
-    return table
-
-
-def _decode_entries(
-    table: cuda.Buffer, page_type: np.dtype, strips: Strips, turn: AbstractContextManager[None]
-) -> None:
-    """Number and decode the dictionary entries of leaves that are read as codes.
-
-    Their entries are those of the dictionary pages, and every value of the pages that use no dictionary.
+    The rows of each chunk that lies under a list are added to the int64 counts at the address `chunk_rows`.
     """
-    outputs, faults = strips.outputs, strips.faults
-    pages = faults.wait(table)[0].view(page_type)
-    coded = np.flatnonzero(outputs.converts("CODES")).tolist()
-    chosen = np.flatnonzero(np.isin(pages["leaf"], coded) & (pages["dictionary"] < 0))
-    entries = pages[chosen]
-    entries["count"] = strips.value_counts(pages)[chosen]
-    entries["is_dictionary"] = entries["has_nulls"] = False
-    entries["leaf"] = np.searchsorted(coded, entries["leaf"])
-    totals = np.bincount(entries["leaf"], entries["count"], len(coded)).astype(np.int64)
-    parts = Outputs([outputs.value_node(leaf) for leaf in coded], totals)
-    entries["first_slot"] = parts.slots.claim(entries["leaf"], entries["count"])
-    Strips(entries, parts, faults).write(cuda.upload(entries), nullcontext())
-    with turn:
-        pages["first_code"][chosen] = outputs.claim_codes(pages["leaf"][chosen], entries["count"])
-        for leaf, part in zip(coded, parts.finish(), strict=True):
-            outputs.entries[leaf].append(part.column)
-    cuda.upload(pages, table)
+    needs, faults = headers.needs, headers.faults
+    if options.verify_checksums:
+        headers.verify_checksums()
+    with cuda.traced("decompress"):
+        bodies, on_host = decompress_pages(headers, options)
+    with cuda.traced("decode"):
+        pages, tiles = needs["pages"], needs["stream_tiles"]
+        zeroed, unwritten = Strips.scratch_sizes(outputs, needs)
+        zeroed["mark_count"], unwritten["marks"] = 8, size_of("Mark", needs["marks"])
+        scratch, queue = with_queue(3 * pages, tiles, needs["longest"], zeroed, unwritten)
+        strips = Strips(scratch, needs, outputs, faults)
+        found = (headers.table, bodies, headers.first_strips, scratch["marks"], scratch["mark_count"])
+        SECTIONS.launch("find_sections", pages, 32, strips.batch, queue, *found)
+        if tiles:
+            sort_queue(queue)
+            SECTIONS.launch("index_streams", tiles, TABLES.constant("INDEX_THREADS"), queue)
+        _strings = _unpack_deltas(strips.batch, scratch, needs, faults)
+        if outputs.any_levels:
+            strips.decode_levels(chunk_rows)
+        if outputs.entries:
+            decode_entries(scratch.part("pages"), outputs, faults, turns.take("entries"))
+        strips.write(turns.take("bytes"))
+        faults.wait()
+    return on_host
+
+
+def _unpack_deltas(batch: bytes, scratch: Scratch, needs: dict[str, int], faults: Faults) -> cuda.Buffer | None:
+    """Returns the strings of the DELTA_BYTE_ARRAY pages, which their streams then point into."""
+    if not needs["forms"] >> TABLES.constant("DELTAS"):
+        return None
+    pages, threads, job_type = needs["pages"], DELTA.constant("THREADS"), DELTA.struct("Prefixed")
+    prefixed = cuda.zeros(pages * job_type.itemsize)
+    DELTA.launch("unpack_deltas", pages, threads, batch, prefixed)
+    if not needs["forms"] >> TABLES.constant("DELTA_PREFIXES"):
+        return None
+    jobs = faults.wait(prefixed)[0].view(job_type)
+    starts, padding = starts_of(jobs["size"].astype(np.int64)), TABLES.constant("PADDING")
+    strings = cuda.zeros(starts[-1] + padding + -starts[-1] % padding)
+    jobs["strings"] = strings.ptr + starts[:-1]
+    sharing = 1 + min(int(jobs["size"].max()) // PREFIX_BYTES_PER_BLOCK, 255)
+    DELTA.launch("join_prefixes", (pages, sharing), threads, scratch["pages"], cuda.upload(jobs, prefixed))
+    return strings

@@ -3,7 +3,6 @@
 //
 // A warp owns a tile of a page and a thread a piece of it. Pieces meet only in an atomic XOR.
 #include "decode/pages.cuh"
-#include "decode/work.cuh"
 
 constexpr u32 PIECE = 512;
 constexpr u32 TILE = WARP * PIECE;
@@ -18,9 +17,9 @@ DEVICE u32 multiply(u32 a, u32 b) {
     return product;
 }
 
-KERNEL(WARP) checksum_pages(const Header* headers, Work tiles, u32* checksums) {
-    const u32 page = find_owner(tiles, blockIdx.x), size = headers[page].stored_size;
-    const u32 start = (blockIdx.x - tiles.starts[page]) * TILE + lane_id() * PIECE, stop = lesser(start + PIECE, size);
+KERNEL(WARP) checksum_pages(const Header* headers, u32 count, const u32* first_tiles, u32* checksums) {
+    const u32 page = warp_last_not_above(first_tiles, count, blockIdx.x), size = headers[page].stored_size;
+    const u32 start = (blockIdx.x - first_tiles[page]) * TILE + lane_id() * PIECE, stop = lesser(start + PIECE, size);
     if (start >= size) return;
     u32 crc = ~0u;
     for (u32 at = start; at < stop; ++at) {

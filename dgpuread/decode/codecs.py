@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from dgpuread import cuda
 from dgpuread.decode import lz77
-from dgpuread.decode.faults import Faults
+from dgpuread.decode.headers import Headers
 from dgpuread.decode.options import DecodeOptions
-from dgpuread.decode.work import TABLES, carve
 from dgpuread.parquet.format import Codec
 
 NVCOMP_CODECS = {Codec.ZSTD: "Zstd", Codec.GZIP: "Gzip"}
@@ -21,27 +20,29 @@ HOST_TASK_BYTES = 4 << 20  # of output: enough to outweigh handing a task to a t
 _host_threads = ThreadPoolExecutor(pa.cpu_count(), "dgpuread-codec")
 
 
-def decompress_pages(headers: np.ndarray, faults: Faults, options: DecodeOptions) -> tuple[cuda.Buffer, int]:
-    """Give each compressed page its `body`. Returns the bodies' buffer, and how many bytes the host decompressed."""
-    codecs = np.ascontiguousarray(headers["codec"])
-    compressed = codecs != Codec.UNCOMPRESSED
-    bodies, addresses = carve(np.where(compressed, headers["body_size"] + TABLES.constant("PADDING"), 0))
-    headers["body"][compressed] = addresses[compressed]
-    on_host = 0
-    for codec in map(Codec, (np.flatnonzero(np.bincount(codecs)[1:]) + 1).tolist()):
-        pages = headers.compress(codecs == codec)
+def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buffer, int]:
+    """The bodies of the compressed pages, and how many bytes of them the host decompressed."""
+    needs, faults = headers.needs, headers.faults
+    bodies, on_host = cuda.empty(needs["body_bytes"]), 0
+    for codec in (codec for codec in READABLE[1:] if needs["codecs"] >> codec & 1):
+        if codec in (Codec.SNAPPY, Codec.LZ4_RAW):
+            lz77.decompress(codec, headers.table, needs, bodies.ptr, faults.word)
+            continue
+        pages = headers.download()
+        pages = pages.compress(pages["codec"] == codec)
+        pages["body"] += bodies.ptr
         if codec == Codec.LZ4:
-            pages = lz77.split_hadoop_frames(pages)
-        if codec in (Codec.SNAPPY, Codec.LZ4, Codec.LZ4_RAW):
-            damaged = lz77.decompress("snappy" if codec == Codec.SNAPPY else "lz4", pages)
-        else:
-            if options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available():
-                # What nvCOMP refuses may yet be sound, such as a page of several gzip members.
-                spans = (pages[field] for field in ("packed", "packed_size", "body", "body_size"))
-                pages = pages[cuda.nvcomp.decompress(NVCOMP_CODECS[codec], *spans)]
-            damaged = _decompress_on_host(codec, pages)
+            lz77.decompress_listed(codec, lz77.split_hadoop_frames(pages), faults.word)
+            continue
+        if options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available():
+            # It gives each page to one block, so the largest go first. What it refuses may yet be sound, such as a
+            # page of several gzip members.
+            pages = pages.take(np.argsort(pages["body_size"])[::-1])
+            spans = (pages[field] for field in ("packed", "packed_size", "body", "body_size"))
+            pages = pages.compress(cuda.nvcomp.decompress(NVCOMP_CODECS[codec], *spans))
+        if len(pages):
+            faults.refuse(pages["chunk"][_decompress_on_host(codec, pages)], "BAD_COMPRESSION")
             on_host += int(pages["body_size"].sum())
-        faults.refuse(pages["chunk"][damaged], "BAD_COMPRESSION")
     return bodies, on_host
 
 
@@ -66,7 +67,7 @@ def _decompress_on_host(codec: Codec, pages: np.ndarray) -> np.ndarray:
                 cuda.upload(output[:size], cuda.Buffer(body, size))
 
     cuda.synchronize()  # the other threads' streams may then use this one's buffers
-    futures = [_host_threads.submit(run, group) for group in groups if len(group)]
+    futures = [_host_threads.submit(run, group) for group in groups]
     for error in [future.exception() for future in futures]:
         if error:
             raise error

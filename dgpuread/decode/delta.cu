@@ -120,11 +120,12 @@ struct Prefixed {
     u64 size;
 };
 
-KERNEL(THREADS) unpack_deltas(Page* pages, const u32* page_numbers, const Leaf* leaves, Prefixed* prefixed, u64* faults) {
-    Page& page = pages[page_numbers[blockIdx.x]];
+KERNEL(THREADS) unpack_deltas(Batch batch, Prefixed* prefixed) {
+    Page& page = batch.pages[blockIdx.x];
     const Stream stream = page.values;
+    if (stream.form < DELTAS) return;
     Mark *strings = stream.marks, *suffixes = stream.marks + stream.wanted;
-    const bool wide = leaves[page.leaf].stored_width == 8;
+    const bool wide = batch.leaves[page.leaf].stored_width == 8;
     Unpacked prefixes{};
     if (stream.form == DELTA_PREFIXES) prefixes = unpack(stream, 0, [&](u32 i, u64 value) { suffixes[i].value = value; });
     const Unpacked values = unpack(stream, prefixes.end, [&](u32 i, u64 value) {
@@ -148,7 +149,7 @@ KERNEL(THREADS) unpack_deltas(Page* pages, const u32* page_numbers, const Leaf* 
     }
     broken = __syncthreads_or(broken);
     if (threadIdx.x) return;
-    if (broken || size >> 32) return report(faults, page.chunk, broken ? BAD_DELTAS : HUGE_PAGE);
+    if (broken || size >> 32) return report(batch.faults, page.chunk, broken ? BAD_DELTAS : HUGE_PAGE);
     page.values.found = values.count;
     page.values.form = stream.form == DELTAS ? FIXED : SPANS;
     if (stream.form == DELTA_PREFIXES) prefixed[blockIdx.x] = {stream.data, nullptr, size};
@@ -159,10 +160,10 @@ KERNEL(THREADS) unpack_deltas(Page* pages, const u32* page_numbers, const Leaf* 
 }
 
 // A byte in a string's prefix is the one that this lane last saw at its position, so it stays in a register.
-KERNEL(THREADS) join_prefixes(Page* pages, const u32* page_numbers, const Prefixed* prefixed) {
+KERNEL(THREADS) join_prefixes(Page* pages, const Prefixed* prefixed) {
     const Prefixed job = prefixed[blockIdx.x];
     if (!job.suffixes) return;
-    Stream& stream = pages[page_numbers[blockIdx.x]].values;
+    Stream& stream = pages[blockIdx.x].values;
     const Mark *strings = stream.marks, *suffixes = stream.marks + stream.wanted;
     const u32 count = stream.found;
     if (threadIdx.x == 0 && blockIdx.y == 0) stream.data = job.strings;

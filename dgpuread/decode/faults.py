@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from dgpuread import cuda
-from dgpuread.decode.work import TABLES
+from dgpuread.decode.scratch import TABLES
 from dgpuread.errors import CorruptFileError, Error, UnsupportedError
 
 _DAMAGE = {
@@ -30,30 +31,31 @@ _LIMITS = {
     "HUGE_PAGE": "one DELTA_BYTE_ARRAY page decodes to 4 GiB or more",
     "INT96_RANGE": 'an INT96 timestamp is out of range for its unit; pass a coarser int96_unit=, such as "us" or "ms"',
 }
-_NONE = 2**64 - 1
 
 
+def page_error(place: str, fault: str) -> Error:
+    kind, cause = (CorruptFileError, _DAMAGE[fault]) if fault in _DAMAGE else (UnsupportedError, _LIMITS[fault])
+    return kind(f"{place}: {cause}")
+
+
+@dataclass(frozen=True)
 class Faults:
-    """A batch's first fault. `place` names a chunk's file and column."""
+    """A batch's first fault, in a word that starts as zero. `place` names a chunk's file and column."""
 
-    def __init__(self, place: Callable[[int], str]) -> None:
-        self.place = place
-        self.buffer = cuda.fill(cuda.empty(8), 0xFF)
-
-    def error(self, chunk: int, fault: str) -> Error:
-        kind, cause = (CorruptFileError, _DAMAGE[fault]) if fault in _DAMAGE else (UnsupportedError, _LIMITS[fault])
-        return kind(f"{self.place(chunk)}: {cause}")
+    word: cuda.Buffer
+    place: Callable[[int], str]
 
     def refuse(self, chunks: np.ndarray, fault: str) -> None:
         """Raise for the first of `chunks`, if there is one."""
         if len(chunks):
-            raise self.error(int(chunks[0]), fault)
+            raise page_error(self.place(int(chunks.min())), fault)
 
     def wait(self, *buffers: cuda.Buffer) -> list[np.ndarray]:
         """Wait for the kernels so far, raise what they reported, and otherwise return the bytes of `buffers`."""
-        word, *results = cuda.download_all([self.buffer, *buffers])
-        if (first := int(word.view(np.uint64)[0])) != _NONE:
-            raise self.error(
-                first >> 8, next(name for name in _DAMAGE | _LIMITS if TABLES.constant(name) == first & 255)
+        word, *results = cuda.download_all([self.word, *buffers])
+        if inverted := int.from_bytes(word.data, "little"):
+            chunk, code = divmod(2**64 - 1 - inverted, 256)
+            raise page_error(
+                self.place(chunk), next(name for name in _DAMAGE | _LIMITS if TABLES.constant(name) == code)
             )
         return results

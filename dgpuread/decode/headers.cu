@@ -2,18 +2,33 @@
 //
 //   struct = (field-header value)* 0      field-header = id-delta:4 type:4, then a zigzag id if the delta is 0
 //
-// One thread owns a chunk and that chunk's Headers. It runs twice: to count the pages, and to describe them.
+// One thread owns a chunk, and the Headers whose places it takes from a counter. It also adds up what decoding these
+// pages will need, so that the host can allocate and launch without looking at a page.
 #include "decode/pages.cuh"
 
 struct Chunk {
-    const u8* data;
+    i64 at;  // among the bytes of the read
     i64 size;
     i64 values;
-    u32 first_page;
+    i64 first_slot;  // in its leaf
     u32 leaf;
     Codec codec;
     bool at_most;  // it may hold fewer than `values`
-    bool always_compressed;  // whatever its V2 pages say
+};
+
+// Upper bounds, but for `pages` and the strips.
+struct Needs {
+    u64 pages;
+    u64 codecs;  // a bit for each, and likewise for the Forms of the values
+    u64 forms;
+    u64 body_bytes;
+    u64 packed_tiles;
+    u64 fragments;
+    u64 stream_tiles;
+    u64 longest;  // stream, in tiles
+    u64 marks;
+    u64 strips;
+    u64 text_strips;
 };
 
 enum Thrift { T_STOP, T_TRUE, T_FALSE, T_BYTE, T_I16, T_I32, T_I64, T_DOUBLE, T_BINARY, T_LIST, T_SET, T_MAP, T_STRUCT };
@@ -115,18 +130,47 @@ DEVICE bool describe(const Fields& page, const Fields& inner, bool always_compre
     }
     if (!header.body_size) header.codec = UNCOMPRESSED;
     if (header.codec == SNAPPY) bypass_single_literal(header);
-    header.body = const_cast<u8*>(header.packed);
     const u64 ratio = header.codec == SNAPPY ? 22 : header.codec == LZ4 || header.codec == LZ4_RAW ? 255 : MAX_PAGE_BYTES;
     return header.body_size <= ratio * header.packed_size;
 }
 
-KERNEL(1) walk_headers(const Chunk* chunks, u32* page_counts, Header* headers, u64* faults) {
+DEVICE void add_needs(const Header& page, const Leaf& leaf, Needs& needs) {
+    const Form form = form_of(page.encoding, leaf.physical);
+    const int level_streams = page.type == DICTIONARY_PAGE ? 0 : (leaf.max_definition > 0) + (leaf.max_repetition > 0);
+    const u32 tiles = parts_of(u64(page.body_size) + page.stored_size - page.packed_size, INDEX_TILE);
+    const u32 packed_tiles = page.codec == UNCOMPRESSED ? 0 : parts_of(page.packed_size, INDEX_TILE);
+    needs.codecs |= 1 << page.codec;
+    needs.forms |= 1 << form;
+    needs.packed_tiles += packed_tiles;
+    needs.fragments += page.codec == UNCOMPRESSED ? 0 : parts_of(page.body_size, FRAGMENT);
+    needs.stream_tiles += level_streams || form == RUNS || form == SPANS ? tiles + level_streams : 0;
+    needs.longest = greater<u64>(needs.longest, greater(tiles, packed_tiles));
+    needs.marks += level_streams * marks_for(RUNS, page.count);
+    needs.marks += marks_for(form, form == SPANS ? lesser(page.count, page.body_size / 4) : page.count);
+    needs.strips += strips_of(page);
+}
+
+// Where there are more pages than `room`, the rest are only counted.
+KERNEL(1) walk_headers(const Chunk* chunks, const u8* origin, const Leaf* leaves, Header* headers, u64 room,
+                       u32* chunk_strips, Needs* total, u64* faults) {
     const u32 index = blockIdx.x;
     const Chunk chunk = chunks[index];
-    Reader in{chunk.data, chunk.size};
+    const Leaf leaf = leaves[chunk.leaf];
+    Reader in{origin + chunk.at, chunk.size};
+    Needs needs{};
     i64 values = 0;
-    u32 pages = 0;
     int dictionary = -1;
+    const auto add = [&](Header& header) {
+        header.chunk = index, header.leaf = chunk.leaf, header.dictionary = dictionary;
+        header.first_slot = chunk.first_slot + values, header.first_strip = needs.strips, header.opens_chunk = !values;
+        const u64 number = atomicAdd(&total->pages, 1ull);
+        if (header.codec != UNCOMPRESSED)
+            header.body = atomicAdd(&total->body_bytes, u64(parts_of(header.body_size + PADDING, WARP)) * WARP);
+        add_needs(header, leaf, needs);
+        if (number < room) headers[number] = header;
+        if (header.type == DICTIONARY_PAGE) dictionary = number;
+        else values += header.count;
+    };
     while (in.at < in.size && (values < chunk.values || !in.at)) {
         Fields page, inner;
         read_page_header(in, page, inner);
@@ -137,19 +181,24 @@ KERNEL(1) walk_headers(const Chunk* chunks, u32* page_counts, Header* headers, u
         if (in.broken || page.value[3] > MAX_PAGE_BYTES) return report(faults, index, PAGE_PAST_CHUNK);
         if (page.value[1] == INDEX_PAGE || page.value[1] > DATA_PAGE_V2) continue;  // the format says to pass over these
         if (inner.value[1] < 0 || inner.value[1] >> 31) return report(faults, index, BAD_HEADER);
-        header.stored_size = page.value[3];
-        header.type = PageType(page.value[1]);
-        header.codec = chunk.codec;
-        header.chunk = index;
-        header.leaf = chunk.leaf;
-        header.dictionary = dictionary;
-        if (!describe(page, inner, chunk.always_compressed, header)) return report(faults, index, BAD_PAGE_SIZE);
-        if (header.type != DICTIONARY_PAGE) values += header.count;
-        else if (dictionary >= 0) return report(faults, index, BAD_DICTIONARY);
-        else dictionary = chunk.first_page + pages;
-        if (headers) headers[chunk.first_page + pages] = header;
-        ++pages;
+        header.stored_size = page.value[3], header.type = PageType(page.value[1]), header.codec = chunk.codec;
+        if (!describe(page, inner, leaf.always_compressed, header)) return report(faults, index, BAD_PAGE_SIZE);
+        if (header.type == DICTIONARY_PAGE) {
+            if (header.encoding == PLAIN_DICTIONARY) header.encoding = PLAIN;
+            if (header.encoding != PLAIN || dictionary >= 0) return report(faults, index, BAD_DICTIONARY);
+        }
+        add(header);
     }
-    if (values > chunk.values || (values < chunk.values && !chunk.at_most)) report(faults, index, WRONG_VALUE_COUNT);
-    page_counts[index] = pages;
+    while (values < chunk.values && chunk.at_most) {
+        Header filler{in.data, in.data};
+        filler.type = INDEX_PAGE, filler.count = lesser<i64>(chunk.values - values, 1 << 30);
+        add(filler);
+    }
+    if (values != chunk.values) return report(faults, index, WRONG_VALUE_COUNT);
+    chunk_strips[index] = needs.strips;
+    atomicOr(&total->codecs, needs.codecs), atomicOr(&total->forms, needs.forms), atomicMax(&total->longest, needs.longest);
+    atomicAdd(&total->packed_tiles, needs.packed_tiles), atomicAdd(&total->fragments, needs.fragments);
+    atomicAdd(&total->stream_tiles, needs.stream_tiles), atomicAdd(&total->marks, needs.marks);
+    atomicAdd(&total->strips, needs.strips);
+    if (leaf.conversion == STRINGS) atomicAdd(&total->text_strips, needs.strips);
 }

@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
-from dgpuread.decode.work import TABLES, Work, ceil_divide, starts_of
+from dgpuread.decode.scratch import TABLES, Scratch, size_of, starts_of
 
 KERNELS = cuda.Module("decode/headers.cu")
 CHECKSUM = cuda.Module("decode/checksum.cu")
 
-
-def read_headers(chunks: np.ndarray, faults: Faults) -> np.ndarray:
-    """The Headers of `chunks`, which are headers.cu's Chunks, in order."""
-    table, counts = cuda.upload(chunks), cuda.zeros(4 * len(chunks))
-    KERNELS.launch("walk_headers", len(chunks), 1, table, counts, None, faults.buffer)
-    starts = starts_of(faults.wait(counts)[0].view(np.uint32))
-    chunks["first_page"] = starts[:-1]
-    headers = cuda.zeros(starts[-1] * TABLES.struct("Header").itemsize)
-    KERNELS.launch("walk_headers", len(chunks), 1, cuda.upload(chunks, table), counts, headers, faults.buffer)
-    return cuda.download(headers, TABLES.struct("Header"))
+# A first guess at how many pages there are. Where it is too low, the headers are walked again.
+PAGES_PER_CHUNK, BYTES_PER_PAGE = 4, 4096
 
 
-def verify_checksums(headers: np.ndarray, faults: Faults) -> None:
-    """Check the CRC of each page that has one."""
-    headers = headers[headers["has_checksum"]]
-    tiles = Work(ceil_divide(headers["stored_size"], CHECKSUM.constant("TILE")))
-    checksums = cuda.zeros(4 * len(headers))
-    if tiles.total:
-        CHECKSUM.launch("checksum_pages", tiles.total, 32, cuda.upload(headers), tiles.argument, checksums)
-    faults.refuse(headers["chunk"][cuda.download(checksums, np.uint32) != headers["checksum"]], "BAD_CHECKSUM")
+class Headers:
+    """The Header of each page of `chunks`, in no order, and the Needs of decoding them.
+
+    `chunks` are headers.cu's Chunks, which have `nbytes` in all and count their places from the address `origin`.
+    """
+
+    def __init__(
+        self, chunks: cuda.Buffer, origin: int, nbytes: int, leaves: cuda.Buffer, place: Callable[[int], str]
+    ) -> None:
+        count, needs_type = chunks.nbytes // KERNELS.struct("Chunk").itemsize, KERNELS.struct("Needs")
+        room = PAGES_PER_CHUNK * count + nbytes // BYTES_PER_PAGE
+        while True:
+            sizes = {"faults": 8, "needs": needs_type.itemsize, "strips": 4 * count, "table": size_of("Header", room)}
+            scratch = Scratch(sizes)
+            self.faults = Faults(scratch.part("faults"), place)
+            outputs = (scratch["table"], room, scratch["strips"], scratch["needs"], scratch["faults"])
+            KERNELS.launch("walk_headers", count, 1, chunks, origin, leaves, *outputs)
+            self.first_strips = cuda.prefix_sum(scratch.part("strips"), count, 4)  # of each chunk
+            totals = self.faults.wait(scratch.part("needs"))[0].view(np.uint64).tolist()
+            self.needs: dict[str, int] = dict(zip(needs_type.names or (), totals, strict=True))
+            if self.needs["pages"] <= room:
+                break
+            room = self.needs["pages"]
+        self.table = scratch.part("table", size_of("Header", self.needs["pages"]))
+
+    def download(self) -> np.ndarray:
+        return cuda.download(self.table, TABLES.struct("Header"))
+
+    def verify_checksums(self) -> None:
+        """Check the CRC of each page that has one."""
+        pages = self.download()
+        pages = pages.compress(pages["has_checksum"])
+        tiles = starts_of(-(-pages["stored_size"].astype(np.int64) // CHECKSUM.constant("TILE"))).astype(np.uint32)
+        sums = cuda.zeros(4 * len(pages))
+        CHECKSUM.launch("checksum_pages", tiles[-1], 32, cuda.upload(pages), len(pages), cuda.upload(tiles), sums)
+        self.faults.refuse(pages["chunk"][cuda.download(sums, np.uint32) != pages["checksum"]], "BAD_CHECKSUM")

@@ -18,13 +18,11 @@
 //   parse(stream, at, head)   the Element; an invalid one is `broken`, or longer than what is left of the stream
 //   flaws(element, before)    what is amiss, given the weight before it
 //   SPACING                   the weight between Marks; with 1, they are a string's start and length
-#include "decode/pages.cuh"
-#include "decode/work.cuh"
+#include "decode/queue.cuh"
 
-constexpr int INDEX_THREADS = 256;
 constexpr u32 SEGMENT = 32;
 constexpr u32 SPAN = WARP * SEGMENT;
-constexpr u32 INDEX_TILE = INDEX_THREADS * SEGMENT;
+constexpr int INDEX_THREADS = INDEX_TILE / SEGMENT;
 constexpr u32 UNKNOWN = 256 - SEGMENT;  // so that a position in a segment plus a skip fits a byte
 constexpr u32 LONGEST_SKIP = UNKNOWN - SEGMENT;
 
@@ -40,20 +38,6 @@ struct Element {
 };
 
 DEVICE Element broken_element(const Stream& stream, u32 at) { return {stream.size - at, 0, 0, 0, 0, true}; }
-
-struct IndexJob {
-    Stream* stream;
-    u32 first_tile;
-    u32 number;  // of the stream, for its flaws
-};
-
-// Tickets go to the first tile of every stream, then to the second of each, and so on, so that few tiles must wait.
-struct IndexPlan {
-    const IndexJob* jobs;  // longest first
-    Work rounds;           // owner n is the nth tile of every stream that long
-    u64* links;            // zeroed: for each tile a Link, then for each its weight, then the next ticket
-    u32* flaws;
-};
 
 enum Progress : u64 { NOT_YET, PARTLY, FINAL };
 
@@ -169,14 +153,11 @@ DEVICE void write_marks(Mark* marks, Mark mark, u32 to, u32 first, u32 step) {
     for (u32 i = (mark.value + MARK_SPACING - 1) / MARK_SPACING + first; i * MARK_SPACING < to; i += step) marks[i] = mark;
 }
 
-template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
-    __shared__ TileMaps maps;
-    __shared__ u32 ticket, guess, tile_entry;
+// `flaws_so_far` is the stream's, and may be null if its Grammar finds none.
+template <class Grammar> DEVICE void index_tile(const Queue& queue, const Job& job, u32 tile, TileMaps& maps, u32* flaws_so_far) {
+    __shared__ u32 guess, tile_entry;
     __shared__ u64 tile_weight_before;
-    if (threadIdx.x == 0) ticket = atomicAdd(plan.links + 2 * plan.rounds.total, 1ull), guess = NOWHERE;
-    __syncthreads();
-    const u32 tile = find_owner(plan.rounds, ticket);
-    const IndexJob job = plan.jobs[ticket - plan.rounds.starts[tile]];
+    if (threadIdx.x == 0) guess = NOWHERE;
     Stream stream{job.stream->data, job.stream->marks, job.stream->size, job.stream->wanted};
     stream.width = job.stream->width;
     const u32 start = tile * INDEX_TILE, length = lesser(INDEX_TILE, stream.size - start);
@@ -203,7 +184,7 @@ template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
         __syncthreads();
     }
     if (warp_id() == 0) {
-        u64* links = plan.links + job.first_tile;
+        u64* links = queue.links + job.first_tile;
         const u32 entry = tile ? settle_entry(links, tile, guess, cross) : Grammar::first(stream);
         if (!is_last) publish(links + tile, FINAL, link(entry, cross(entry)));
         if (lane_id() == 0) tile_entry = entry - start;
@@ -226,7 +207,7 @@ template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
     }
     weight = block_exclusive_sum(weight, total);
     if (warp_id() == 0) {
-        const u64 before = weight_before(plan.links + plan.rounds.total + job.first_tile, tile, total);
+        const u64 before = weight_before(queue.weights + job.first_tile, tile, total);
         if (lane_id() == 0) tile_weight_before = before;
         if (lane_id() == 0 && is_last) job.stream->found = lesser<u64>(before + total, stream.wanted);
     }
@@ -244,7 +225,7 @@ template <class Grammar> DEVICE void index_tile(const IndexPlan& plan) {
         if (Grammar::SPACING == 1 && before > last.value) stream.marks[last.value] = {element.payload, element.size - 4};
         if (Grammar::SPACING > 1 && position < segment_end) write_marks(stream.marks, last, before, 0, 1);
     }
-    if (flaws & ~(plan.flaws ? plan.flaws[job.number] : ~0u)) atomicOr(plan.flaws + job.number, flaws);
+    if (flaws && flaws & ~*flaws_so_far) atomicOr(flaws_so_far, flaws);
     if (Grammar::SPACING == 1) return;
     const bool many = before - last.value > 16 * MARK_SPACING;
     if (!many) write_marks(stream.marks, last, before, 0, 1);

@@ -13,7 +13,6 @@
 // Nothing outside a stream's input and output is touched.
 #include "decode/index.cuh"
 
-constexpr u32 FRAGMENT = 64 * 1024;
 constexpr u32 WINDOW = WARP * MARK_SPACING;
 
 struct Lz77 {
@@ -89,8 +88,48 @@ struct Lz4 : Lz77 {
     }
 };
 
-KERNEL(INDEX_THREADS, 6) index_snappy(IndexPlan plan) { index_tile<Snappy>(plan); }
-KERNEL(INDEX_THREADS) index_lz4(IndexPlan plan) { index_tile<Lz4>(plan); }
+struct Fragment {
+    u32 page;
+    u32 begin;
+};
+
+struct Compressed {
+    const Header* headers;
+    u64 codec;  // the pages with any other are passed over
+    u8* bodies;
+    u64* faults;
+    Stream* streams;      // for each page
+    Mark* marks;
+    Fragment* fragments;
+    u64* mark_count;  // these three start as zeros
+    u32* fragment_count;
+    u32* flaws;           // for each page
+};
+
+// A warp owns a page, and the Fragments whose places it takes from a counter.
+KERNEL(WARP) enlist_pages(Compressed pages, Queue queue) {
+    const Header& header = pages.headers[blockIdx.x];
+    if (header.codec != pages.codec) return;
+    const u32 count = parts_of(header.body_size, FRAGMENT);
+    u32 first = 0;
+    if (lane_id() == 0) {
+        first = atomicAdd(pages.fragment_count, count);
+        Mark* marks = pages.marks + atomicAdd(pages.mark_count, u64(parts_of(header.body_size, MARK_SPACING)));
+        enlist(queue, pages.streams[blockIdx.x] = {header.packed, marks, header.packed_size, header.body_size});
+    }
+    first = __shfl_sync(ALL_LANES, first, 0);
+    for (u32 i = lane_id(); i < count; i += WARP) pages.fragments[first + i] = {blockIdx.x, i * FRAGMENT};
+}
+
+template <class Grammar> DEVICE void index_pages(const Compressed& pages, const Queue& queue) {
+    __shared__ TileMaps maps;
+    Job job;
+    u32 tile;
+    if (take_ticket(queue, job, tile)) index_tile<Grammar>(queue, job, tile, maps, pages.flaws + (job.stream - pages.streams));
+}
+
+KERNEL(INDEX_THREADS, 6) index_snappy(Compressed pages, Queue queue) { index_pages<Snappy>(pages, queue); }
+KERNEL(INDEX_THREADS) index_lz4(Compressed pages, Queue queue) { index_pages<Lz4>(pages, queue); }
 
 // A window is 32 rows of 32 output bytes. First each lane lists the pieces that make up one row. Then each lane takes
 // a column, and loads all its bytes that come from the input or from before the window. The rest are resolved row by
@@ -175,18 +214,16 @@ template <class Grammar> DEVICE void expand(const Stream& stream, u8* out, u32 b
     }
 }
 
-template <class Grammar> DEVICE void expand_fragment(const Stream* streams, u8* const* outputs, u32* flaws, Work fragments) {
-    const u32 number = find_owner(fragments, blockIdx.x), begin = (blockIdx.x - fragments.starts[number]) * FRAGMENT;
-    const Stream stream = streams[number];
-    const u32 flaw = flaws[number];
-    if (stream.found != stream.wanted && lane_id() == 0) atomicOr(flaws + number, BROKEN);
-    if (stream.found != stream.wanted || flaw & BROKEN || (flaw && begin)) return;
-    expand<Grammar>(stream, outputs[number], begin, flaw ? stream.wanted : lesser(begin + FRAGMENT, stream.wanted));
+template <class Grammar> DEVICE void expand_fragment(const Compressed& pages) {
+    if (blockIdx.x >= *pages.fragment_count) return;
+    const auto [page, begin] = pages.fragments[blockIdx.x];
+    const Stream stream = pages.streams[page];
+    const u32 flaws = pages.flaws[page];
+    if (stream.found != stream.wanted || flaws & BROKEN) return report(pages.faults, pages.headers[page].chunk, BAD_COMPRESSION);
+    if (flaws && begin) return;
+    const u32 end = flaws ? stream.wanted : lesser(begin + FRAGMENT, stream.wanted);
+    expand<Grammar>(stream, pages.bodies + pages.headers[page].body, begin, end);
 }
 
-KERNEL(WARP, 32) expand_snappy(const Stream* streams, u8* const* outputs, u32* flaws, Work fragments) {
-    expand_fragment<Snappy>(streams, outputs, flaws, fragments);
-}
-KERNEL(WARP) expand_lz4(const Stream* streams, u8* const* outputs, u32* flaws, Work fragments) {
-    expand_fragment<Lz4>(streams, outputs, flaws, fragments);
-}
+KERNEL(WARP, 32) expand_snappy(Compressed pages) { expand_fragment<Snappy>(pages); }
+KERNEL(WARP) expand_lz4(Compressed pages) { expand_fragment<Lz4>(pages); }

@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from dgpuread import cuda
-from dgpuread.decode.work import TABLES, Work, carve, ceil_divide, index_streams, starts_of
+from dgpuread.decode.scratch import TABLES, size_of, sort_queue, starts_of, with_queue
+from dgpuread.parquet.format import Codec
 
 KERNELS = cuda.Module("decode/lz77.cu")
 HADOOP = cuda.Module("decode/hadoop.cu")
 
 
-def decompress(grammar: str, pages: np.ndarray) -> np.ndarray:
-    """Expand each Header's `packed` bytes, of "snappy" or "lz4", into its `body`. Returns which are damaged."""
-    streams = np.zeros(len(pages), TABLES.struct("Stream"))
-    streams["data"], streams["size"], streams["wanted"] = pages["packed"], pages["packed_size"], pages["body_size"]
-    marks = ceil_divide(pages["body_size"], TABLES.constant("MARK_SPACING"))
-    _scratch, streams["marks"] = carve(marks * TABLES.struct("Mark").itemsize)
-    table, flaws = cuda.upload(streams), cuda.zeros(4 * len(pages))
-    addresses = table.ptr + streams.itemsize * np.arange(len(pages))
-    index_streams(KERNELS, f"index_{grammar}", addresses, streams["size"], flaws)
-    fragments = Work(ceil_divide(pages["body_size"], KERNELS.constant("FRAGMENT")))
-    if fragments.total:
-        outputs = cuda.upload(pages["body"])
-        KERNELS.launch(f"expand_{grammar}", fragments.total, 32, table, outputs, flaws, fragments.argument)
-    return cuda.download(flaws, np.uint32) & KERNELS.constant("BROKEN") != 0
+def decompress(codec: Codec, headers: cuda.Buffer, needs: Mapping[str, int], bodies: int, faults: cuda.Buffer) -> None:
+    """Expand the pages that have `codec` to their places after the address `bodies`."""
+    pages, tiles, fragments = needs["pages"], needs["packed_tiles"], needs["fragments"]
+    unwritten = {
+        "streams": size_of("Stream", pages),
+        "marks": size_of("Mark", needs["body_bytes"] // TABLES.constant("MARK_SPACING") + pages),
+        "fragments": fragments * KERNELS.struct("Fragment").itemsize,
+    }
+    zeroed = {"mark_count": 8, "fragment_count": 4, "flaws": 4 * pages}
+    scratch, queue = with_queue(pages, tiles, needs["longest"], zeroed, unwritten)
+    given = {"headers": headers.ptr, "codec": codec, "bodies": bodies, "faults": faults.ptr}
+    compressed, grammar = KERNELS.pack("Compressed", scratch | given), "snappy" if codec == Codec.SNAPPY else "lz4"
+    KERNELS.launch("enlist_pages", pages, 32, compressed, queue)
+    sort_queue(queue)
+    KERNELS.launch(f"index_{grammar}", tiles, TABLES.constant("INDEX_THREADS"), compressed, queue)
+    KERNELS.launch(f"expand_{grammar}", fragments, 32, compressed)
+
+
+def needs_of(pages: np.ndarray) -> dict[str, int]:
+    """The Needs of decompressing these Headers."""
+    tiles = -(-pages["packed_size"].astype(np.int64) // TABLES.constant("INDEX_TILE"))
+    sizes = pages["body_size"].astype(np.int64)
+    return {
+        "pages": len(pages),
+        "packed_tiles": int(tiles.sum()),
+        "longest": int(tiles.max()),
+        "body_bytes": int(sizes.sum()),
+        "fragments": int((-(-sizes // TABLES.constant("FRAGMENT"))).sum()),
+    }
+
+
+def decompress_listed(codec: Codec, pages: np.ndarray, faults: cuda.Buffer) -> None:
+    """The same for Headers on the host, whose `body` is an address."""
+    decompress(codec, cuda.upload(pages), needs_of(pages), 0, faults)
 
 
 def split_hadoop_frames(pages: np.ndarray) -> np.ndarray:

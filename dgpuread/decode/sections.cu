@@ -4,10 +4,9 @@
 //   V2 page = repetition-levels definition-levels body         the header has the lengths
 //   values  = width:8 runs (dictionary indices) | length:32 runs (RLE booleans) | (length:32 bytes)* (PLAIN strings) | ...
 //
-// In `find_sections` a thread owns a Page and the padding behind its body. For the others, see index.cuh.
+// In `find_sections` a warp owns a Page, the padding behind its body, and its strips' entries in `owners`. Scratch
+// comes from a counter. For `index_streams`, see index.cuh.
 #include "decode/runs.cuh"
-
-constexpr int THREADS = 64;
 
 struct PlainStrings {
     static constexpr u32 SPACING = 1;
@@ -21,8 +20,14 @@ struct PlainStrings {
     static DEVICE Element parse(const Stream&, u32 at, u32 head) { return {lesser(head, NOWHERE) + 4, 1, at + 4}; }
 };
 
-KERNEL(INDEX_THREADS, 6) index_runs(IndexPlan plan) { index_tile<Runs>(plan); }
-KERNEL(INDEX_THREADS, 6) index_strings(IndexPlan plan) { index_tile<PlainStrings>(plan); }
+KERNEL(INDEX_THREADS, 6) index_streams(Queue queue) {
+    __shared__ TileMaps maps;
+    Job job;
+    u32 tile;
+    if (!take_ticket(queue, job, tile)) return;
+    if (job.stream->form == RUNS) index_tile<Runs>(queue, job, tile, maps, nullptr);
+    else index_tile<PlainStrings>(queue, job, tile, maps, nullptr);
+}
 
 DEVICE Stream constant_stream(u32 count, u8 value) { return {nullptr, nullptr, 0, count, count, CONSTANT, value}; }
 
@@ -60,9 +65,9 @@ DEVICE bool take_values(Reader& in, Encoding encoding, const Leaf& leaf, u32 cou
     const Physical type = leaf.physical;
     values = {in.data + in.at, nullptr, size, count, 0, FIXED};
     if (!size && (encoding != PLAIN || !leaf.stored_width)) return true;  // a page of nulls needs no values
+    values.form = form_of(encoding, type);
     switch (encoding) {
     case PLAIN:
-        values.form = type == BOOLEAN ? BITS_UP : type == BYTE_ARRAY ? SPANS : FIXED;
         if (type == BYTE_ARRAY) values.wanted = lesser(count, size / 4);
         else values.found = lesser<u64>(count, type == BOOLEAN ? 8ull * size : size / greater(leaf.stored_width, 1u));
         return true;
@@ -77,33 +82,22 @@ DEVICE bool take_values(Reader& in, Encoding encoding, const Leaf& leaf, u32 cou
         return type == BOOLEAN;
     case BYTE_STREAM_SPLIT:
         if (!leaf.stored_width || size % leaf.stored_width) return false;
-        values.form = SPLIT, values.found = size / leaf.stored_width;
+        values.found = size / leaf.stored_width;
         return type != INT96;
     case DELTA_BINARY_PACKED:
-        values.form = DELTAS;
         return type == INT32 || type == INT64;
     case DELTA_LENGTH_BYTE_ARRAY:
-        values.form = DELTA_LENGTHS;
         return type == BYTE_ARRAY;
     case DELTA_BYTE_ARRAY:
-        values.form = DELTA_PREFIXES;
         return type == BYTE_ARRAY || type == FIXED_LEN_BYTE_ARRAY;
     default:
         return false;
     }
 }
 
-KERNEL(THREADS) find_sections(const Header* headers, u32 count, const Leaf* leaves, Page* pages, u64* faults) {
-    if (global_thread() >= count) return;
-    const Header header = headers[global_thread()];
-    const Leaf leaf = leaves[header.leaf];
-    Page& page = pages[global_thread()];
-    if (header.codec != UNCOMPRESSED)
-        for (int i = 0; i < PADDING; ++i) header.body[header.body_size + i] = 0;
-    page.count = header.count, page.chunk = header.chunk, page.leaf = header.leaf;
-    page.is_dictionary = header.type == DICTIONARY_PAGE;
-
-    Reader in{header.body, header.body_size};
+// Returns whether the page is sound, and if not why.
+DEVICE bool split(const Header& header, const u8* body, const Leaf& leaf, Page& page, Fault& fault) {
+    Reader in{body, header.body_size};
     if (header.type == DATA_PAGE) {
         page.repetition = take_v1_levels(in, header.repetition_encoding, header.count, leaf.max_repetition);
         page.definition = take_v1_levels(in, header.definition_encoding, header.count, leaf.max_definition);
@@ -111,16 +105,50 @@ KERNEL(THREADS) find_sections(const Header* headers, u32 count, const Leaf* leav
         Reader levels{header.stored, header.stored_size - header.packed_size};
         page.repetition = take_runs(levels, header.repetition_size, header.count, level_width(leaf.max_repetition));
         page.definition = take_runs(levels, levels.size - levels.at, header.count, level_width(leaf.max_definition));
+    } else if (header.type == INDEX_PAGE) {
+        page.repetition = constant_stream(header.count, LEFT_OUT), page.definition = constant_stream(header.count, 0);
     }
-    if (in.broken) return report(faults, header.chunk, BAD_LEVELS);
+    if (in.broken) return fault = BAD_LEVELS, false;
     page.has_nulls = !page.is_dictionary && (page.definition.form != CONSTANT || page.definition.width != leaf.max_definition);
+    page.is_filler = header.type == INDEX_PAGE;
 
-    const Encoding encoding = page.is_dictionary && header.encoding == PLAIN_DICTIONARY ? PLAIN : header.encoding;
-    const bool indexes = encoding == PLAIN_DICTIONARY || encoding == RLE_DICTIONARY;
+    const bool indexes = header.encoding == PLAIN_DICTIONARY || header.encoding == RLE_DICTIONARY;
     page.dictionary = indexes ? header.dictionary : -1;
-    if (!take_values(in, encoding, leaf, header.count, page.values)) return report(faults, header.chunk, BAD_ENCODING);
-    if (in.broken) return report(faults, header.chunk, TOO_FEW_VALUES);
+    if (!take_values(in, header.encoding, leaf, header.count, page.values)) return fault = BAD_ENCODING, false;
+    if (in.broken) return fault = TOO_FEW_VALUES, false;
     const u32 entries = page.values.form == SPANS ? page.values.wanted : page.values.found;
-    if (page.is_dictionary ? encoding != PLAIN || entries < header.count : indexes && header.dictionary < 0)
-        report(faults, header.chunk, BAD_DICTIONARY);
+    fault = BAD_DICTIONARY;
+    return page.is_dictionary ? entries >= header.count : !indexes || header.dictionary >= 0;
+}
+
+KERNEL(WARP) find_sections(Batch batch, Queue queue, const Header* headers, u8* bodies, const i64* chunk_strips, Mark* marks,
+                           u64* mark_count) {
+    const Header header = headers[blockIdx.x];
+    const u32 first_strip = chunk_strips[header.chunk] + header.first_strip, strips = strips_of(header);
+    for (u32 i = lane_id(); i < strips; i += WARP) batch.owners[first_strip + i] = blockIdx.x;
+    if (lane_id()) return;
+    if (strips) {
+        Share& share = batch.shares[header.leaf];
+        atomicMax(&share.first_strip_inverted, ~first_strip), atomicMax(&share.end_strip, first_strip + strips);
+        atomicMax(&share.end_slot, header.first_slot + header.count);
+    }
+    if (header.codec != UNCOMPRESSED)
+        for (int i = 0; i < PADDING; ++i) bodies[header.body + header.body_size + i] = 0;
+
+    // A page that is damaged, or whose body may never have been written, is left with streams that hold nothing.
+    Page& page = batch.pages[blockIdx.x];
+    page.first_slot = header.first_slot, page.count = header.count, page.chunk = header.chunk, page.leaf = header.leaf;
+    page.first_strip = first_strip, page.opens_chunk = header.opens_chunk, page.dictionary = -1;
+    page.is_dictionary = header.type == DICTIONARY_PAGE;
+    if (*static_cast<volatile u64*>(batch.faults)) return;
+    Page found = page;
+    Fault fault;
+    if (!split(header, header.codec == UNCOMPRESSED ? header.packed : bodies + header.body, batch.leaves[header.leaf], found, fault))
+        return report(batch.faults, header.chunk, fault);
+    page = found;
+    const auto prepare = [&](Stream& stream) {
+        if (const u64 count = marks_for(stream.form, stream.wanted)) stream.marks = marks + atomicAdd(mark_count, count);
+        if (stream.form == RUNS || stream.form == SPANS) enlist(queue, stream);
+    };
+    prepare(page.repetition), prepare(page.definition), prepare(page.values);
 }

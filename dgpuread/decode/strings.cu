@@ -5,17 +5,11 @@
 // strip's two ends, where the rest of the word is another warp's.
 #include "decode/strips.cuh"
 
-constexpr int PART_BYTES = 16 * 1024;
+constexpr int PART_BYTES = 32 * 1024;
 
-struct Placement {
-    u8* bytes;   // of the page's first string
-    i64 offset;  // and its offset in the column
-    u32 parts;   // warps to a strip
-};
-
-DEVICE const u8* find_strings(const Tables& tables, const Strip& strip, Mark (&strings)[STRIP_ITEMS]) {
+DEVICE const u8* find_strings(const Batch& batch, const Strip& strip, Mark (&strings)[STRIP_ITEMS]) {
     u32 indices[STRIP_ITEMS];
-    const Stream& values = strip.locate(tables, indices).values;
+    const Stream& values = strip.locate(batch, indices).values;
     const uint2* marks = reinterpret_cast<const uint2*>(values.marks);
 #pragma unroll
     for (int item = 0; item < STRIP_ITEMS; ++item) {
@@ -25,23 +19,24 @@ DEVICE const u8* find_strings(const Tables& tables, const Strip& strip, Mark (&s
     return values.data;
 }
 
-KERNEL(STRIP_THREADS) measure_strings(Tables tables, Work strips, i64* strip_bytes, u64* page_bytes) {
-    if (warp_item() >= strips.total) return;
-    const u32 page_number = find_owner(strips, warp_item());
+KERNEL(STRIP_THREADS) measure_strings(Batch batch, u32 strips) {
+    if (warp_item() >= strips) return;
     Mark strings[STRIP_ITEMS];
-    find_strings(tables, Strip(tables, page_number, warp_item() - strips.starts[page_number]), strings);
+    find_strings(batch, Strip(batch, warp_item()), strings);
     u64 bytes = 0;
 #pragma unroll
     for (int item = 0; item < STRIP_ITEMS; ++item) bytes += strings[item].value;
     bytes = warp_sum(bytes);
-    if (lane_id() == 0) strip_bytes[warp_item()] = bytes, atomicAdd(page_bytes + page_number, bytes);
+    if (lane_id() == 0) batch.starts[warp_item()] = bytes;
 }
 
 // `Offset` counts bytes within a strip, for which 32 bits nearly always do.
 template <class Offset>
-DEVICE void write_strip(const Strip& strip, const Mark (&strings)[STRIP_ITEMS], const u8* source, const Placement& place,
-                        i64 before, u32 part, Offset* starts, u32* sources) {
+DEVICE void write_strip(const Strip& strip, const Mark (&strings)[STRIP_ITEMS], const u8* source, const Share& place,
+                        i64 before, u32 parts, Offset* starts, u32* sources) {
+    const u32 part = blockIdx.y;
     i64* offsets = reinterpret_cast<i64*>(strip.leaf.data) + strip.slot(0) + 1;
+    if (!part && !strip.slot(0) && strip.owns(0)) offsets[-1] = 0;
     Offset total = 0;
 #pragma unroll
     for (int item = 0; item < STRIP_ITEMS; ++item) {
@@ -56,7 +51,7 @@ DEVICE void write_strip(const Strip& strip, const Mark (&strings)[STRIP_ITEMS], 
 
     u8* out = place.bytes + before;
     const int skew = u64(out) % 8;
-    const Offset words = total ? (total + skew + 7) / 8 : 0, share = (words + place.parts - 1) / place.parts;
+    const Offset words = total ? (total + skew + 7) / 8 : 0, share = parts == 1 ? words : (words + parts - 1) / parts;
     const Offset last = lesser<Offset>(words, share * (part + 1));
     for (Offset word = share * part + lane_id(); word < last; word += WARP) {
         const Offset origin = 8 * word - skew, from = greater<Offset>(origin, 0), to = lesser<Offset>(origin + 8, total);
@@ -77,19 +72,19 @@ DEVICE void write_strip(const Strip& strip, const Mark (&strings)[STRIP_ITEMS], 
     }
 }
 
-KERNEL(STRIP_THREADS) write_strings(Tables tables, Work parts, Work strips, const i64* strip_starts, const Placement* placements) {
+// The grid's height is the most warps that may share a strip.
+KERNEL(STRIP_THREADS) write_strings(Batch batch, u32 strips) {
     __shared__ i64 starts[STRIP_WARPS][STRIP + 1];
     __shared__ u32 sources[STRIP_WARPS][STRIP];
-    if (warp_item() >= parts.total) return;
-    const u32 page_number = find_owner(parts, warp_item()), nth = warp_item() - parts.starts[page_number];
-    const Placement place = placements[page_number];
-    const Strip strip(tables, page_number, nth / place.parts);
-    const i64* page_starts = strip_starts + strips.starts[page_number];
-    const i64 before = page_starts[strip.number] - page_starts[0];
-    const i64 bytes = page_starts[strip.number + 1] - page_starts[strip.number];
+    const u32 item = warp_item();
+    if (item >= strips) return;
+    const Strip strip(batch, item);
+    const Share place = batch.shares[strip.page.leaf];
+    const i64 before = batch.starts[item], bytes = (item + 1 < place.end_strip ? batch.starts[item + 1] : place.size) - before;
+    const u32 parts = lesser<i64>(gridDim.y, bytes / PART_BYTES + 1);
+    if (blockIdx.y >= parts) return;
     Mark strings[STRIP_ITEMS];
-    const u8* source = find_strings(tables, strip, strings);
-    const u32 part = nth % place.parts;
-    if (bytes < 1 << 30) write_strip(strip, strings, source, place, before, part, reinterpret_cast<int*>(starts[warp_id()]), sources[warp_id()]);
-    else write_strip(strip, strings, source, place, before, part, starts[warp_id()], sources[warp_id()]);
+    const u8* source = find_strings(batch, strip, strings);
+    if (bytes < 1 << 30) write_strip(strip, strings, source, place, before, parts, reinterpret_cast<int*>(starts[warp_id()]), sources[warp_id()]);
+    else write_strip(strip, strings, source, place, before, parts, starts[warp_id()], sources[warp_id()]);
 }

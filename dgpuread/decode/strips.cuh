@@ -1,20 +1,10 @@
 // The unit of work for levels and values is a strip: 256 slots of one page, owned by one warp, 8 to a lane.
-// Strips are aligned to the words of the leaf's validity bitmap, so a page's first strip may begin before it does.
 #include "decode/runs.cuh"
 
-constexpr int STRIP_ITEMS = 8;
-constexpr int STRIP = STRIP_ITEMS * WARP;
+constexpr int STRIP_ITEMS = STRIP / WARP;
 constexpr int STRIP_WARPS = 4;
 constexpr int STRIP_THREADS = STRIP_WARPS * WARP;
 constexpr u32 ABSENT = 0xFFFFFFFFu;
-
-struct Tables {
-    const Page* pages;
-    const Leaf* leaves;
-    u32* present;      // for each strip of a page with nulls, a bit for each slot that has a value
-    const i64* ranks;  // and how many values the strips before it have
-    u64* faults;
-};
 
 DEVICE u32 warp_item() { return blockIdx.x * STRIP_WARPS + warp_id(); }
 
@@ -26,8 +16,8 @@ struct Strip {
     u32 count;
     i64 first_in_leaf;
 
-    DEVICE Strip(const Tables& tables, u32 page_number, u32 number)
-        : page(tables.pages[page_number]), leaf(tables.leaves[page.leaf]), number(number),
+    DEVICE Strip(const Batch& batch, u32 in_batch)
+        : page(batch.pages[batch.owners[in_batch]]), leaf(batch.leaves[page.leaf]), number(in_batch - page.first_strip),
           first(number * STRIP + lane_id() - u32(page.first_slot % WARP)), count(page.count),
           first_in_leaf(page.first_slot / WARP * WARP + i64(number) * STRIP + lane_id()) {}
 
@@ -36,13 +26,13 @@ struct Strip {
     DEVICE i64 slot(int item) const { return first_in_leaf + item * WARP; }
 
     // For each of this lane's slots, which value of the returned page it holds, or ABSENT. The whole warp calls it.
-    DEVICE const Page& locate(const Tables& tables, u32 (&indices)[STRIP_ITEMS]) const {
+    DEVICE const Page& locate(const Batch& batch, u32 (&indices)[STRIP_ITEMS]) const {
         if (page.has_nulls) {
             const u32 strip = page.first_strip + number;
-            u32 rank = tables.ranks[strip] - tables.ranks[page.first_strip];
+            u32 rank = batch.ranks[strip] - batch.ranks[page.first_strip];
 #pragma unroll
             for (int item = 0; item < STRIP_ITEMS; ++item) {
-                const u32 present = tables.present[i64(strip) * STRIP_ITEMS + item];
+                const u32 present = batch.present[i64(strip) * STRIP_ITEMS + item];
                 indices[item] = present >> lane_id() & 1 ? rank + __popc(present & lanes_below()) : ABSENT;
                 rank += __popc(present);
             }
@@ -50,24 +40,24 @@ struct Strip {
 #pragma unroll
             for (int item = 0; item < STRIP_ITEMS; ++item) indices[item] = owns(item) ? in_page(item) : ABSENT;
         }
-        keep_below(page.values.found, indices, tables, TOO_FEW_VALUES);
+        keep_below(page.values.found, indices, batch, TOO_FEW_VALUES);
         if (page.dictionary < 0) return page;
 
-        const Page& dictionary = tables.pages[page.dictionary];
+        const Page& dictionary = batch.pages[page.dictionary];
         IntegerCursor cursor{page.values};
 #pragma unroll
         for (int item = 0; item < STRIP_ITEMS; ++item)
             if (indices[item] != ABSENT) indices[item] = lesser(cursor.at(indices[item]), ABSENT - 1);
-        keep_below(dictionary.values.found, indices, tables, BAD_INDEX);
+        keep_below(dictionary.values.found, indices, batch, BAD_INDEX);
         return dictionary;
     }
 
-    DEVICE void keep_below(u32 limit, u32 (&indices)[STRIP_ITEMS], const Tables& tables, Fault fault) const {
+    DEVICE void keep_below(u32 limit, u32 (&indices)[STRIP_ITEMS], const Batch& batch, Fault fault) const {
         u32 highest = 0;  // plus one, which makes ABSENT the lowest
 #pragma unroll
         for (int item = 0; item < STRIP_ITEMS; ++item) highest = greater(highest, indices[item] + 1);
         if (highest <= limit) return;
-        report(tables.faults, page.chunk, fault);
+        report(batch.faults, page.chunk, fault);
 #pragma unroll
         for (int item = 0; item < STRIP_ITEMS; ++item) indices[item] = ABSENT;
     }

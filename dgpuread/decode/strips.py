@@ -2,76 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-
-import numpy as np
 
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
 from dgpuread.decode.outputs import Outputs
-from dgpuread.decode.work import TABLES, Work, ceil_divide, record
+from dgpuread.decode.scratch import TABLES, Scratch, size_of
 
 LEVELS = cuda.Module("decode/levels.cu")
+SHARES = cuda.Module("decode/shares.cu")
 VALUES = cuda.Module("decode/values.cu")
 STRINGS = cuda.Module("decode/strings.cu")
 
+MOST_WARPS = 1 << 20  # that write strings. It bounds the idle ones when a few strips are very large
+
 
 class Strips:
-    """The strips of `pages`, whose slots have been claimed. Making it plans the levels, so upload the pages after."""
+    """A batch's strips. `needs` has the numbers of its pages, strips and text_strips."""
 
-    def __init__(self, pages: np.ndarray, outputs: Outputs, faults: Faults) -> None:
-        self.outputs, self.faults = outputs, faults
-        self.leaves = pages["leaf"].astype(np.intp)
-        self.slots = np.where(pages["is_dictionary"], 0, pages["count"])
-        self.counts = (self.slots > 0) * ceil_divide(pages["first_slot"] % 32 + self.slots, TABLES.constant("STRIP"))
-        self.levels = Work(self.counts * (pages["has_nulls"] | (outputs.leaves["definitions"] != 0)[self.leaves]))
-        pages["first_strip"] = self.levels.starts[:-1]
-        self.present = cuda.empty(self.levels.total * TABLES.constant("STRIP") // 8)
-        self.ranks = cuda.empty(8 * (self.levels.total + 1))
-
-    def _launch(self, module: cuda.Module, kernel: str, table: cuda.Buffer, work: Work, *more: object) -> None:
-        tables = record(
-            "Tables",
-            pages=table,
-            leaves=self.outputs.table,
-            present=self.present,
-            ranks=self.ranks,
-            faults=self.faults.buffer,
+    @staticmethod
+    def scratch_sizes(outputs: Outputs, needs: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+        """The parts of a Batch, those that start as zeros and the others."""
+        strips, with_levels = needs["strips"], needs["strips"] * outputs.any_levels
+        present = with_levels * TABLES.constant("STRIP") // 8
+        return (
+            {"shares": size_of("Share", len(outputs.nodes)), "pages": size_of("Page", needs["pages"])},
+            {"owners": 4 * strips, "present": present, "ranks": 8 * with_levels, "starts": 8 * needs["text_strips"]},
         )
-        blocks = cuda.blocks_for(work.total, TABLES.constant("STRIP_WARPS"))
-        module.launch(kernel, blocks, TABLES.constant("STRIP_THREADS"), tables, work.argument, *more)  # type: ignore[arg-type]
 
-    def decode_levels(self, table: cuda.Buffer, chunk_rows: cuda.Buffer) -> None:
-        """Also adds to `chunk_rows` the rows of each chunk that is under a list."""
-        if self.levels.total:
-            counts = cuda.empty(4 * self.levels.total)
-            self._launch(LEVELS, "decode_levels", table, self.levels, counts, chunk_rows, self.outputs.has_nulls)
-            cuda.prefix_sum(counts, self.levels.total, 4, self.ranks)
+    def __init__(self, scratch: Scratch, needs: Mapping[str, int], outputs: Outputs, faults: Faults) -> None:
+        self.scratch, self.outputs, self.faults = scratch, outputs, faults
+        self.count, self.text_count = needs["strips"], needs["text_strips"]
+        self.batch = TABLES.pack("Batch", scratch | {"leaves": outputs.table.ptr, "faults": faults.word.ptr})
 
-    def value_counts(self, pages: np.ndarray) -> np.ndarray:
-        """How many slots of each page are not null."""
-        if not self.levels.total:
-            return pages["count"]
-        ranks = cuda.download(self.ranks, np.int64)
-        return np.where(pages["has_nulls"], np.diff(ranks[self.levels.starts]), pages["count"])
+    def _launch(self, module: cuda.Module, kernel: str, strips: int, *arguments: int, height: int = 1) -> None:
+        blocks = cuda.blocks_for(strips, TABLES.constant("STRIP_WARPS"))
+        module.launch(kernel, (blocks, height), TABLES.constant("STRIP_THREADS"), self.batch, *arguments)
 
-    def write(self, table: cuda.Buffer, turn: AbstractContextManager[None]) -> None:
-        """Write every value to its leaf. Space for strings is claimed inside `turn`."""
-        is_text = self.outputs.converts("STRINGS")[self.leaves]
-        text, fixed = Work(self.counts * is_text), Work(self.counts * ~is_text)
-        sizes = np.zeros(len(is_text), np.int64)
-        if text.total:
-            strip_bytes, page_bytes = cuda.empty(8 * (text.total + 1)), cuda.zeros(sizes.nbytes)
-            self._launch(STRINGS, "measure_strings", table, text, strip_bytes, page_bytes)
-            sizes = self.faults.wait(page_bytes)[0].view(np.int64)
+    def _sum_by_leaf(self, counts: str, strips: int) -> None:
+        arguments = (self.scratch["shares"], self.scratch[counts], strips, counts == "starts")
+        SHARES.launch("sum_by_leaf", len(self.outputs.nodes), SHARES.constant("THREADS"), *arguments)
+
+    def decode_levels(self, chunk_rows: int) -> None:
+        self._launch(LEVELS, "decode_levels", self.count, self.count, chunk_rows, self.outputs.has_nulls.ptr)
+        self._sum_by_leaf("ranks", self.count)
+
+    def write(self, turn: AbstractContextManager[None]) -> None:
+        """Write every value to its leaf. Room for strings is claimed inside `turn`."""
+        self._launch(VALUES, "write_values", self.count - self.text_count, self.text_count, self.count)
+        if not self.text_count:
+            return
+        self._launch(STRINGS, "measure_strings", self.text_count, self.text_count)
+        self._sum_by_leaf("starts", self.text_count)
+        shares = self.faults.wait(self.scratch.part("shares"))[0].view(TABLES.struct("Share"))
         with turn:
-            offsets, addresses = self.outputs.claim_bytes(self.leaves, sizes, self.slots)
-        if fixed.total:
-            self._launch(VALUES, "write_values", table, fixed)
-        if text.total:
-            cuda.prefix_sum(strip_bytes, text.total, out=strip_bytes)
-            places = np.empty(len(sizes), STRINGS.struct("Placement"))
-            parts = 1 + sizes // (np.maximum(self.counts, 1) * STRINGS.constant("PART_BYTES"))
-            places["bytes"], places["offset"], places["parts"] = addresses, offsets, parts
-            work = Work(self.counts * is_text * parts)
-            self._launch(STRINGS, "write_strings", table, work, text.argument, strip_bytes, cuda.upload(places))
+            self.outputs.claim_bytes(shares)
+        cuda.upload(shares, self.scratch.part("shares"))
+        parts = max(shares["largest"].tolist()) // STRINGS.constant("PART_BYTES")
+        height = 1 + min(parts, MOST_WARPS // self.text_count, 4095)
+        self._launch(STRINGS, "write_strings", self.text_count, self.text_count, height=height)

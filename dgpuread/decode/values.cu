@@ -75,13 +75,12 @@ template <class T, class Value> DEVICE void store_all(const Strip& strip, const 
         if (strip.owns(item)) out[item * WARP] = values[item];
 }
 
-KERNEL(STRIP_THREADS) write_values(Tables tables, Work strips) {
-    if (warp_item() >= strips.total) return;
-    const u32 page_number = find_owner(strips, warp_item());
-    const Strip strip(tables, page_number, warp_item() - strips.starts[page_number]);
+KERNEL(STRIP_THREADS) write_values(Batch batch, u32 first_strip, u32 end_strip) {
+    if (first_strip + warp_item() >= end_strip) return;
+    const Strip strip(batch, first_strip + warp_item());
     const Leaf leaf = strip.leaf;
     u32 indices[STRIP_ITEMS];
-    const Page& source = strip.locate(tables, indices);
+    const Page& source = strip.locate(batch, indices);
     const Stream values = source.values;
 
     if (leaf.conversion == LITTLE_ENDIAN_INTEGER && values.form == FIXED && leaf.width <= 8) {
@@ -110,7 +109,7 @@ KERNEL(STRIP_THREADS) write_values(Tables tables, Work strips) {
             else if (leaf.physical == BOOLEAN)
                 *out = booleans.at(index) & 1;
             else if (!convert(cell_at(values, index, leaf.stored_width), leaf, out))
-                report(tables.faults, strip.page.chunk, leaf.conversion == JULIAN_TIME ? INT96_RANGE : BAD_VALUE);
+                report(batch.faults, strip.page.chunk, leaf.conversion == JULIAN_TIME ? INT96_RANGE : BAD_VALUE);
         }
     }
 }

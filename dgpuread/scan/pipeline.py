@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,11 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from dgpuread import cuda
-from dgpuread.decode import batch, codecs
+from dgpuread.decode import codecs, headers
+from dgpuread.decode.batch import Turns, decode_batch
+from dgpuread.decode.faults import page_error
 from dgpuread.decode.nesting import assemble
 from dgpuread.decode.options import DecodeOptions
-from dgpuread.decode.outputs import Outputs, Slots
-from dgpuread.decode.work import TABLES, starts_of
+from dgpuread.decode.outputs import Outputs, Slots, is_text
+from dgpuread.decode.scratch import TABLES, starts_of
 from dgpuread.errors import CorruptFileError, UnsupportedError
 from dgpuread.io.fetch import Fetch, fetch
 from dgpuread.io.sources import Sources
@@ -37,8 +40,8 @@ CHUNK = np.dtype(
 
 WINDOW = 7 << 28  # of device memory, for the bytes and scratch of the batches in flight
 NVCOMP_WINDOW = 8 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
-IN_FLIGHT = 5
-SMALLEST_BATCH, LARGEST_BATCH = 32 << 20, 128 << 20  # file bytes. Small ones cost more Python, large ones overlap less
+IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 12
+SMALLEST_BATCH, LARGEST_BATCH = 48 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
 MAX_SLOTS = 2**40
 
 _decoders = ThreadPoolExecutor(32, "dgpuread-decode")
@@ -61,7 +64,8 @@ def read_columns(
     if not (kept := chunks["rows"] > 0).all():
         chunks, ranges = chunks[kept], ranges[np.repeat(kept, chunks["ranges"])]
     with cuda.finishing():
-        leaves, decoded = _Read(nodes, chunks, sources, ranges, names, options).run(window)
+        read = _Read(nodes, chunks, sources, ranges, names, options)
+        leaves = read.run(window)
         rows = np.bincount(chunks["leaf"], chunks["rows"], len(leaves))
         columns, first = [], 0
         with cuda.traced("assemble"):
@@ -72,7 +76,7 @@ def read_columns(
                 columns.append(assemble(node, leaves[:count], int(rows[first]), _gather_one, place))
                 del leaves[:count]
                 first += count
-    return columns, sum(part.host_decompressed_bytes for part in decoded)
+    return columns, read.on_host
 
 
 def read_dictionaries(
@@ -91,12 +95,15 @@ def read_dictionaries(
     chunks = chunks.copy()
     chunks["rows"] = 0
     with cuda.finishing():
-        leaves, decoded = _Read(coded, chunks, sources, ranges, names, options).run(window)
-    sizes = np.concatenate([np.zeros(0, np.int64), *(part.dictionary_sizes for part in decoded)])
+        read = _Read(coded, chunks, sources, ranges, names, options)
+        leaves = read.run(window)
+    sizes = np.zeros(len(chunks), np.int64)
+    for (first, _), (in_batch, counts) in zip(read.batches, read.outputs.entry_counts, strict=True):
+        sizes[read.order[first + in_batch]] = counts
     return [(leaf.column.children[0], sizes[chunks["leaf"] == number]) for number, leaf in enumerate(leaves)]
 
 
-def _in_background(function: Callable[..., batch.Decoded], *arguments: object) -> Future[batch.Decoded]:
+def _in_background(function: Callable[..., int], *arguments: object) -> Future[int]:
     """In the caller's context, which holds its memory allowance."""
     context = copy_context()
     return _decoders.submit(lambda: context.run(function, *arguments))
@@ -122,77 +129,109 @@ class _Read:
     def __post_init__(self) -> None:
         self.leaves = [leaf for node in self.nodes for leaf in node.leaves()]
         chunks = self.chunks
-        repeated = np.array([leaf.repetition > 0 for leaf in self.leaves], bool)[chunks["leaf"]]
         self.first_range = starts_of(chunks["ranges"])
-        self.plan = np.empty(len(chunks), batch.CHUNK)
-        for field in ("leaf", "codec", "rows"):
-            self.plan[field] = chunks[field]
-        self.plan["size"] = np.diff(starts_of(self.ranges["size"])[self.first_range])
-        self.plan["slots"] = np.where(repeated, chunks["values"], chunks["rows"])
-        self.plan["at_most"] = repeated & chunks["partial"]
-        for chunk in np.flatnonzero((self.plan["slots"] < chunks["rows"]) | (self.plan["slots"] > MAX_SLOTS)):
+        self.starts = starts_of(self.ranges["size"])[self.first_range]
+        self.repeated = np.array([leaf.repetition > 0 for leaf in self.leaves], bool)[chunks["leaf"]]
+        self.slots = np.where(self.repeated, chunks["values"], chunks["rows"])
+        for chunk in np.flatnonzero((self.slots < chunks["rows"]) | (self.slots > MAX_SLOTS)):
             raise CorruptFileError(f"{self.place(chunk)}: the footer claims an impossible number of values")
-        for chunk in np.flatnonzero(~np.isin(chunks["codec"], codecs.READABLE)):
-            codec = "LZO" if chunks["codec"][chunk] == Codec.LZO else f"codec number {chunks['codec'][chunk]}"
-            raise UnsupportedError(f"{self.place(chunk)}: compression by {codec} is not supported")
+        self.codecs = set(chunks["codec"].tolist())
+        for number in self.codecs.difference(codecs.READABLE):
+            codec = "LZO" if number == Codec.LZO else f"codec number {number}"
+            place = self.place(np.argmax(chunks["codec"] == number))
+            raise UnsupportedError(f"{place}: compression by {codec} is not supported")
 
     def place(self, chunk: int | np.integer) -> str:
         leaf = self.leaves[self.chunks["leaf"][chunk]].leaf
         assert leaf
         return f"{self.names[self.chunks['file'][chunk]]}, column {leaf.name!r}"
 
-    def split(self, window: int | None) -> tuple[list[tuple[int, int]], int]:
-        """Batches as ranges of chunks, and how many to have in flight."""
-        sizes, chunks = self.plan["size"], self.chunks
-        by_nvcomp = self.options.nvcomp and np.isin(chunks["codec"], list(codecs.NVCOMP_CODECS)).any()
-        in_flight = IN_FLIGHT * (3 if by_nvcomp else 1)
+    def split(self, window: int | None) -> tuple[np.ndarray, int]:
+        """Each chunk's batch, as rising numbers, and how many batches to have in flight."""
+        sizes, chunks = self.starts[1:] - self.starts[:-1], self.chunks
+        by_nvcomp = self.options.nvcomp and not self.codecs.isdisjoint(codecs.NVCOMP_CODECS)
+        in_flight = NVCOMP_IN_FLIGHT if by_nvcomp else IN_FLIGHT
         window = window or min(NVCOMP_WINDOW if by_nvcomp else WINDOW, cuda.budget.available() // 4)
         # Beside its bytes a chunk needs their decompressed form, Marks for that, and Marks and ranks for its slots.
         unpacked = np.where(chunks["partial"], np.minimum(chunks["uncompressed"], 4 * sizes), chunks["uncompressed"])
-        scratch = sizes + 1.5 * np.maximum(unpacked, 0) + self.plan["slots"]
-        batch_bytes = min(max(sizes.sum() / 4, SMALLEST_BATCH), LARGEST_BATCH)
-        shares = np.maximum(sizes / batch_bytes, scratch * in_flight / max(window, 1))
+        scratch = sizes + 1.3 * np.maximum(unpacked, 0) + 0.5 * self.slots
+        batch_bytes = min(max(int(self.starts[-1]) / 2, SMALLEST_BATCH), LARGEST_BATCH)
+        shares = np.maximum(sizes / batch_bytes, scratch * (in_flight / max(window, 1)))
         ends = np.cumsum(shares)
-        numbers = ((ends - shares / 2) * np.ceil(ends[-1:]) / np.maximum(ends[-1:], 1)).astype(np.int64)
-        bounds = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(chunks)]
-        largest = np.add.reduceat(scratch, bounds[:-1]).max(initial=1)
-        return list(pairwise(bounds)), int(np.clip(1.2 * window // largest, 1, in_flight))
+        if not len(ends) or ends[-1] <= 1:
+            return np.zeros(len(ends), np.int32), 1
+        numbers = ((ends - shares / 2) * (math.ceil(ends[-1] - 1e-6) / ends[-1])).astype(np.int32)
+        return numbers, int(min(max(1.2 * window // np.bincount(numbers, scratch).max(), 1), in_flight))
 
-    def run(self, window: int | None) -> tuple[list[Slots], list[batch.Decoded]]:
+    def describe(self, batch_numbers: np.ndarray) -> list[int]:
+        """Upload the chunks batch by batch, in each of those leaf by leaf with strings first. Returns leaves' slots."""
+        chunks, count = self.chunks, len(self.leaves)
+        ranks = np.array([number + count * (not is_text(leaf)) for number, leaf in enumerate(self.leaves)])
+        ranks = ranks.astype(np.min_scalar_type(2 * count))[chunks["leaf"]]  # narrow keys get NumPy's radix sort
+        by_leaf = np.argsort(ranks, kind="stable")
+        ends, ranks = starts_of(self.slots[by_leaf]), ranks[by_leaf]
+        bounds = ends[np.searchsorted(ranks, np.arange(2 * count + 1))]
+        by_batch = np.argsort(batch_numbers[by_leaf], kind="stable")
+        self.order = order = by_leaf[by_batch]
+        table = np.zeros(len(chunks), headers.KERNELS.struct("Chunk"))
+        table["at"], table["size"] = self.starts[order], self.starts[order + 1] - self.starts[order]
+        table["values"], table["first_slot"] = self.slots[order], (ends[:-1] - bounds[ranks])[by_batch]
+        table["leaf"], table["codec"] = chunks["leaf"][order], chunks["codec"][order]
+        table["at_most"] = (self.repeated & chunks["partial"])[order]
+        self.table = cuda.upload(table)
+        return np.diff(bounds).reshape(2, count).sum(0).tolist()
+
+    def run(self, window: int | None) -> list[Slots]:
         """Fetch each batch as soon as there is room for it, and decode it on a thread of its own."""
-        batches, in_flight = self.split(window)
+        numbers, in_flight = self.split(window)
+        self.batches = list(pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]))
         fetches: deque[Fetch] = deque()
-        futures: list[Future[batch.Decoded]] = []
+        futures: list[Future[int]] = []
         try:
-            fetches.extend(self.fetch(*bounds) for bounds in batches[:in_flight])
-            capacities = np.bincount(self.plan["leaf"], self.plan["slots"], len(self.leaves)).astype(np.int64)
+            fetches.extend(self.fetch(*bounds) for bounds in self.batches[:in_flight])
             with cuda.traced("allocate"):
-                outputs = Outputs(self.nodes, capacities)
-            turns = None
-            for number, bounds in enumerate(batches):
+                self.outputs = Outputs(self.nodes, self.describe(numbers))
+                self.rows = cuda.zeros(8 * len(numbers) * bool(self.repeated.any()))
+                cuda.synchronize()
+            turns, self.on_host = None, 0
+            for number, bounds in enumerate(self.batches):
                 if number >= in_flight:
                     futures[number - in_flight].result()
                     fetches.append(self.fetch(*bounds))
-                turns = batch.Turns(turns)
-                futures.append(_in_background(self.decode, fetches.popleft(), *bounds, outputs, turns))
-            decoded = [future.result() for future in futures]
+                turns = Turns(turns)
+                if number + 1 < len(self.batches):
+                    futures.append(_in_background(self.decode, fetches.popleft(), *bounds, turns))
+                else:
+                    self.on_host = self.decode(fetches.popleft(), *bounds, turns)
+            self.on_host += sum(future.result() for future in futures)
         finally:
             for unused in fetches:
                 unused.close()
             wait(futures)
             futures.clear()  # a failed one holds its exception, whose traceback holds this frame
-        return outputs.finish(_join_entries), decoded
+        if self.rows.nbytes:
+            wrong = self.repeated[self.order] & (cuda.download(self.rows, np.int64) != self.chunks["rows"][self.order])
+            for chunk in self.order[wrong]:
+                raise page_error(self.place(chunk), "WRONG_ROW_COUNT")
+        return self.outputs.finish(_join_entries)
 
     def fetch(self, first: int, stop: int) -> Fetch:
         ranges = self.ranges[self.first_range[first] : self.first_range[stop]]
         return fetch(self.sources, ranges, TABLES.constant("PADDING"))
 
-    def decode(self, fetched: Fetch, first: int, stop: int, outputs: Outputs, turns: batch.Turns) -> batch.Decoded:
+    def decode(self, fetched: Fetch, first: int, stop: int, turns: Turns) -> int:
+        """Returns how many bytes the host decompressed."""
+        width = headers.KERNELS.struct("Chunk").itemsize
+        chunks, outputs = self.table.view(first * width, (stop - first) * width), self.outputs
         try:
             with fetched, cuda.finishing():
                 with cuda.traced("fetch"):
                     data = fetched.wait()
-                chunks = self.plan[first:stop]
-                return batch.decode_batch(data, chunks, outputs, turns, self.options, lambda i: self.place(first + i))
+                with cuda.traced("headers"):
+                    origin = data.ptr - int(self.starts[first])
+                    found = headers.Headers(
+                        chunks, origin, data.nbytes, outputs.table, lambda i: self.place(self.order[first + i])
+                    )
+                return decode_batch(found, outputs, self.rows.ptr + 8 * first, turns, self.options)
         finally:
             turns.give_up()

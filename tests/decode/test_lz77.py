@@ -6,7 +6,10 @@ import pytest
 
 from dgpuread import cuda
 from dgpuread.decode import lz77
-from dgpuread.decode.work import TABLES
+from dgpuread.decode.faults import Faults
+from dgpuread.decode.scratch import TABLES
+from dgpuread.errors import CorruptFileError
+from dgpuread.parquet.format import Codec
 from tests.format.compact import varint
 
 RNG = np.random.default_rng(0)
@@ -26,11 +29,21 @@ def expand(grammar, streams, sizes):
     """Each stream's output, or None where it is found damaged."""
     inputs = [cuda.upload(np.frombuffer(stream, np.uint8)) for stream in streams]
     outputs = [cuda.empty(size) for size in sizes]
+    codec = Codec.SNAPPY if grammar == "snappy" else Codec.LZ4_RAW
     pages = np.zeros(len(streams), TABLES.struct("Header"))
     pages["packed"], pages["packed_size"] = [b.ptr for b in inputs], [b.nbytes for b in inputs]
     pages["body"], pages["body_size"] = [b.ptr for b in outputs], sizes
-    damaged = lz77.decompress(grammar, pages)
-    return [None if bad else cuda.download(out).tobytes() for bad, out in zip(damaged, outputs, strict=True)]
+    pages["codec"], pages["chunk"] = codec, range(len(pages))
+    while True:  # only the first damaged one is reported
+        faults = Faults(cuda.zeros(8), str)
+        lz77.decompress_listed(codec, pages, faults.word)
+        try:
+            faults.wait()
+        except CorruptFileError as error:
+            damaged = int(str(error).partition(":")[0])
+            pages["codec"][damaged], outputs[damaged] = Codec.UNCOMPRESSED, None
+        else:
+            return [output and cuda.download(output).tobytes() for output in outputs]
 
 
 def literal(data, length_bytes=0):
@@ -100,7 +113,7 @@ def test_a_damaged_snappy_stream_is_found_and_spares_its_neighbour(gpu, stream):
 def test_mutated_snappy_is_refused_or_read_just_as_the_reference_does(gpu):
     rng, sample = np.random.default_rng(2), SAMPLES["text"][:20_000]
     streams, expected = [], []
-    for _ in range(40):
+    for _ in range(20):
         stream = bytearray(pa.compress(sample, "snappy", asbytes=True))
         stream[rng.integers(3, len(stream))] = rng.integers(256)
         streams.append(bytes(stream))

@@ -1,6 +1,6 @@
 import pytest
 
-from dgpuread.decode.work import TABLES
+from dgpuread.decode.scratch import TABLES
 from dgpuread.parquet.format import Codec, Encoding, PageType, Physical
 
 
