@@ -70,7 +70,7 @@ class Module:
         A Buffer is passed as its address, None as a null pointer, an integer as any integer type or a pointer,
         a float as a double, and bytes or a NumPy array by value, which is how a struct is passed.
         """
-        across, down = blocks if type(blocks) is tuple else (blocks, 1)
+        across, down = blocks if isinstance(blocks, tuple) else (blocks, 1)
         if not across or not down:
             return
         if kernel not in self._kernels:

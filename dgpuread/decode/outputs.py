@@ -53,7 +53,7 @@ def _conversion(kind: pa.DataType, physical: Physical) -> str:
 
 
 class _Text:
-    """A string leaf's bytes, in segments. The first is sized by estimate for the whole column, and usually is enough."""
+    """A string leaf's bytes, in segments. The first is sized by estimate for the whole column, and usually suffices."""
 
     def __init__(self, slots: int) -> None:
         self.slots, self.size = slots, 0
