@@ -35,7 +35,8 @@ def _lines(node: Node, indent: str, shared: dict[Node, int], filters: Iterable[p
         yield f"{indent}  where {node.predicate}"
     for each in filters:
         keys = _listed(each.join.keys(each.side))
-        yield f"{indent}  where {_listed(each.columns)} passes the range and Bloom filter of {keys}"
+        proviso = ", if they are selective" if each.only_skips else ""
+        yield f"{indent}  where {_listed(each.columns)} passes the range and Bloom filter of {keys}{proviso}"
     for part in node.inputs:
         yield from _lines(part, f"{indent}  ", shared)
 

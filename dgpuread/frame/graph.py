@@ -12,7 +12,7 @@ from dask.task_spec import GraphNode, List, Task, TaskRef
 
 from dgpuread.frame import steps
 from dgpuread.frame.plan import token_of
-from dgpuread.frame.running import run, whole
+from dgpuread.frame.running import Gathering, gathered, run, whole
 
 Key = tuple[str, int]
 
@@ -31,7 +31,7 @@ class Chain:
     """How one partition is made. Arguments may refer to other tasks."""
 
     source: List
-    steps: tuple[List | None, ...] = ()
+    steps: tuple[List | Gathering, ...] = ()
     counted: tuple[GraphNode, ...] = ()  # scan_stats of other inputs, which this partition is the one to report
     key: Any = None  # of the task that has made it, if nothing is left to do
     in_pieces: bool = False  # whether a further step may be given a part of the partition at a time
@@ -67,9 +67,9 @@ class Stage:
         ]
         return replace(self.named(label, function.__name__), chains=chains)
 
-    def gathered(self) -> Stage:
+    def gathered(self, how: Gathering = gathered) -> Stage:
         """For a step that needs the whole of a partition."""
-        chains = [Chain(old.source, (*old.steps, None), old.counted) if old.in_pieces else old for old in self.chains]
+        chains = [Chain(old.source, (*old.steps, how), old.counted) if old.in_pieces else old for old in self.chains]
         return replace(self, chains=chains)
 
     @property

@@ -99,7 +99,8 @@ class Lowering(Builder):
     def _scan(self, node: plan.Scan, token: str, filters: Sequence[KeyFilter]) -> Stage:
         predicate: Any = node.predicate
         if filters:
-            predicate = Task(None, steps.all_of, List(predicate, *map(self._key_condition, filters)))
+            conditions = [self._key_condition(each, shared=len(node.pieces) > 1) for each in filters]
+            predicate = Task(None, steps.all_of, List(predicate, *conditions))
         if node.fuse:
             sources = [List(read_piece, piece, node.columns, predicate, node.device) for piece in node.pieces]
             return Stage(("read", "parquet"), token, [Chain(source) for source in sources])
@@ -110,10 +111,11 @@ class Lowering(Builder):
             chains.append(Chain(List(decode_bytes, TaskRef(copied))))
         return self.closed(Stage(("decode",), token, chains))
 
-    def _key_condition(self, each: KeyFilter) -> TaskRef:
+    def _key_condition(self, each: KeyFilter, shared: bool) -> TaskRef | Task:
+        """A task of its own only if several partitions use it."""
         source = self._built.get(token_of(each.source, each.join, each.side)) or self._whole(self.stage(each.source))
-        key = (f"key-filter-{token_of(each)}", 0)
-        return TaskRef(self.add(key, steps.key_condition, source, each.join, each.side, each.columns))
+        call = (steps.key_condition, source, each.join, each.side, each.columns, each.spans, each.bloom_rows)
+        return TaskRef(self.add((f"key-filter-{token_of(each)}", 0), *call)) if shared else Task(None, *call)
 
     def _stored(self, node: plan.Stored) -> Stage:
         self.graph.update(node.graph)
@@ -184,6 +186,8 @@ class Lowering(Builder):
         stage = self._input(node)
         if stage.is_one_table and node.buckets == 1:
             return stage.then("aggregate", node.steps.apply)
+        if len(stage) == 1 and node.buckets == 1:
+            return stage.named("aggregate").gathered(node.steps.apply_to_pieces)
         partials = stage.then("aggregate", node.steps.partial)
         return self._by_key(node, partials, "combine", node.steps.combine).then("finish", node.steps.finish)
 
@@ -199,7 +203,7 @@ class Lowering(Builder):
         if node.limit is not None:
             step = ("top", sort.top_k, node.limit, node.by, *order)
             stage = stage.then(*step)
-            return self.tree(stage, WIDEST_TREE, *step).then(*step)
+            return stage if stage.is_one_table else self.tree(stage, WIDEST_TREE, *step).then(*step)
         if count == 1:
             return self.grouped(stage, 1).then("sort", sort.sort_table, node.by, *order)
         stage = self.closed(stage)

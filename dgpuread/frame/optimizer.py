@@ -17,7 +17,6 @@ from dgpuread.ops.expressions import (
     conjuncts,
     joined,
     substitute,
-    walk,
 )
 from dgpuread.ops.join_plan import other_side
 
@@ -32,7 +31,7 @@ def optimize(node: Node) -> Node:
 
 
 def _is_safe(term: Expression) -> bool:
-    return not any(isinstance(node, Call) and node.op in _MAY_FAIL for node in walk(term))
+    return _MAY_FAIL.isdisjoint(term.ops)
 
 
 def _filtered(node: Node, terms: Terms) -> Node:
@@ -80,7 +79,7 @@ def _pushed(node: Node, terms: Terms) -> Node:
 
 
 def _depth_with(term: Expression, values: Mapping[str, Expression]) -> int:
-    return getattr(term, "depth", 0) + max((getattr(values[name], "depth", 0) for name in columns_of(term)), default=0)
+    return term.depth + max((values[name].depth for name in columns_of(term)), default=0)
 
 
 def _filterable(node: Node) -> set[str]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from dgpuread.ops.expressions import ColumnRef, Expression
 from dgpuread.ops.groupby import Aggregate, GroupBy
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
+from dgpuread.ops.join_shuffle import MAX_BLOOM_ROWS, Span
 from dgpuread.ops.table import field_index
 from dgpuread.ops.types import result_type
 from dgpuread.scan.dataset import Dataset
@@ -187,6 +188,9 @@ class KeyFilter:
     join: JoinPlan
     side: Side
     columns: tuple[str, ...]  # the other side's keys, as they are called where the filter has got to
+    only_skips: bool = False  # whether it pays only by what the scan skips, as the join would drop the rows next
+    spans: tuple[Span, ...] = ()  # then these two say when the range and the Bloom filter are worth having
+    bloom_rows: int = MAX_BLOOM_ROWS
 
 
 @dataclass(frozen=True, eq=False)

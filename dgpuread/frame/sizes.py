@@ -13,6 +13,9 @@ import pyarrow as pa
 from dgpuread.frame import plan
 from dgpuread.frame.plan import SIDES, Node
 from dgpuread.ops.expressions import Call, ColumnRef, Expression, columns_of
+from dgpuread.ops.join_shuffle import Span
+from dgpuread.ops.types import TEMPORAL, family, value_type
+from dgpuread.scan.estimates import _value_range
 from dgpuread.table.column import Layout, item_width, layout_of
 
 _SHARE_KEPT = {"eq": 0.1, "isin": 0.2, "is_null": 0.1, "ne": 0.9}  # the customary guesses
@@ -134,6 +137,14 @@ def _of_scan(node: plan.Scan) -> Size:
 
     rows = sum(piece.num_rows for piece in node.pieces)
     return Size(rows, _share(node.predicate), len(node.pieces), {column.name: values(column) for column in node.schema})
+
+
+def span_of(node: plan.Scan, name: str) -> Span:
+    """What the footers say of a column whose machine values are integers."""
+    extent = node.dataset.extent
+    if family(value_type(node.schema.field(name).type)) not in {"integer", "decimal", *TEMPORAL}:
+        return None
+    return _value_range(extent, name, extent.slots_of(extent.rows))
 
 
 def _computed(value: Expression, kind: pa.DataType, source: Size) -> Values:

@@ -14,6 +14,7 @@ from dgpuread.frame.plan import SIDES
 from dgpuread.frame.running import whole
 from dgpuread.ops import join_shuffle, sort
 from dgpuread.ops.cast import cast
+from dgpuread.ops.dispatch import one_wait
 from dgpuread.ops.distinct import distinct
 from dgpuread.ops.evaluate import evaluate
 from dgpuread.ops.expressions import ColumnRef, Expression, Literal, joined, substitute
@@ -40,9 +41,13 @@ def all_of(conditions: Sequence[Expression | None]) -> Expression | None:
     return joined("and", terms) if terms else None
 
 
-def key_condition(source: Table | BuiltSide, join: JoinPlan, side: Side, names: Sequence[str]) -> Expression | None:
+def key_condition(
+    source: Table | BuiltSide, join: JoinPlan, side: Side, names: Sequence[str], *limits: Any
+) -> Expression | None:
     """What the other side's keys, which are called `names`, must satisfy to match a row of `source`."""
-    condition = join_shuffle.key_filter(source if isinstance(source, Table) else source.table, join, side)
+    table = source if isinstance(source, Table) else source.table
+    with one_wait(table.device):
+        condition = join_shuffle.key_filter(table, join, side, *limits)
     renames = {
         key: ColumnRef(name) for key, name in zip(join.keys(other_side(side)), names, strict=True) if key != name
     }

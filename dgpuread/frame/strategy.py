@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from dgpuread import cuda
 from dgpuread.frame import plan
 from dgpuread.frame.plan import SIDES, KeyFilter, Node, passed_through
-from dgpuread.frame.sizes import size_of
+from dgpuread.frame.sizes import size_of, span_of
 from dgpuread.ops.expressions import ColumnRef
 from dgpuread.ops.join_plan import Side, other_side
 
@@ -26,6 +26,7 @@ WHOLE_TABLES_IN_MEMORY = 8  # a table that one task holds whole, such as a broad
 TREE_PARTITIONS = 4  # a tree serves while its result is no larger than so many of its input's partitions
 SMALLEST_SHUFFLE = 1 << 20
 WIDEST_TREE = 16
+BLOOM_SPARSITY = 1000  # unless there are so many possible keys for each built row, nearly every page has a match
 
 
 def planned_memory(device: str | None) -> int:
@@ -113,7 +114,7 @@ def _sieved(node: Node, filters: tuple[KeyFilter, ...], limit: int) -> Node:
     match node:
         case plan.Scan():
             filters = tuple(each for each in filters if node.can_filter(each.columns) and _may_drop_rows(each, node))
-            return plan.Sieve((node,), filters) if filters else node
+            return plan.Sieve((node,), tuple(_bounded(each, node) for each in filters)) if filters else node
         case plan.Stored() | plan.Shared():
             return node
         case plan.Join():
@@ -135,6 +136,19 @@ def _may_drop_rows(each: KeyFilter, scan: plan.Scan) -> bool:
     return source.share < 1 or source.groups(each.join.keys(each.side)) < size_of(scan).groups(each.columns)
 
 
+def _bounded(each: KeyFilter, scan: plan.Scan) -> KeyFilter:
+    if not each.only_skips:
+        return each
+    spans = tuple(span_of(scan, name) for name in each.columns)
+    possible = min(size_of(scan).rows, math.prod(span[1] - span[0] + 1 if span else math.inf for span in spans))
+    return replace(each, spans=spans, bloom_rows=int(possible // BLOOM_SPARSITY))
+
+
+def _is_cheap_to_read(node: Node) -> bool:
+    """Whether it is a scan in which a few skipped pages would not make up for testing every row."""
+    return isinstance(node, plan.Scan) and not node.dataset.sources.remote and node.dataset.options.steps != 2
+
+
 def _sieved_join(node: plan.Join, filters: tuple[KeyFilter, ...], limit: int) -> Node:
     join = node.join
     passed = {side: _moved(filters, passed_through(join, side, node.side(side).schema)) for side in SIDES}
@@ -144,7 +158,8 @@ def _sieved_join(node: plan.Join, filters: tuple[KeyFilter, ...], limit: int) ->
     if not join.keeps_unmatched(large):
         source = inputs[small] if node.built else _keys_alone(node, small, limit)
         if source is not None:
-            passed[large] += (KeyFilter(source, join, small, join.keys(large)),)
+            only_skips = node.built is not None and _is_cheap_to_read(node.side(large))
+            passed[large] += (KeyFilter(source, join, small, join.keys(large), only_skips),)
     inputs[large] = _sieved(node.side(large), passed[large], limit)
     return node.with_inputs(inputs[side] for side in SIDES)
 

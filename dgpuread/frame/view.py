@@ -102,7 +102,7 @@ class View:
 
     def assigned(self, name: str, expression: Expression) -> View:
         self.type_of(expression)
-        if getattr(expression, "depth", 0) <= DEEPEST_COLUMN:
+        if expression.depth <= DEEPEST_COLUMN:
             return self.with_columns({**self.columns, name: expression})
         source, hidden = self._with_reductions([expression]), f"{name}#{token_of(self.base, expression)[:8]}"
         base = plan.Extend((source,), (*((old, ColumnRef(old)) for old in source.schema.names), (hidden, expression)))

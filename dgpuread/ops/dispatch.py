@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from dgpuread import cuda
@@ -53,6 +54,11 @@ def device_of(data: Any) -> Device:
     if isinstance(data, list | tuple):
         return device_of(data[0]) if data else "cpu"
     return "gpu" if isinstance(data, DeviceColumn) or getattr(data, "device", None) == "gpu" else "cpu"
+
+
+def one_wait(device: str) -> AbstractContextManager[None]:
+    """A block whose operations wait for the GPU only for what the host must know, and once at its end."""
+    return cuda.finishing() if resolve_device(device) == "gpu" else nullcontext()
 
 
 def or_on_cpu(on_cpu: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -6,8 +6,8 @@ import functools
 import hashlib
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -28,13 +28,10 @@ _SHOWN_OPERAND = 500
 class _Node:
     """Nodes are compared by a digest. It tells 1 from 1.0 and True, and visits a part that a tree shares only once."""
 
-    @functools.cached_property
-    def digest(self) -> bytes:
-        content = (self.op, [arg.digest for arg in self.args]) if isinstance(self, Call) else self
-        pickler = pickle.Pickler(buffer := io.BytesIO())
-        pickler.fast = True  # writes a repeated object again, so that equal values give equal bytes
-        pickler.dump(content)
-        return hashlib.sha256(buffer.getvalue()).digest()
+    digest: bytes
+    depth = 0
+    columns: frozenset[str] = frozenset()  # the names and the ops in the whole tree
+    ops: frozenset[str] = frozenset()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Node) and self.digest == other.digest
@@ -42,13 +39,16 @@ class _Node:
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("digest", "_text")}
-
 
 @dataclass(frozen=True, eq=False)
 class ColumnRef(_Node):
     name: str
+
+    def __post_init__(self) -> None:
+        vars(self).update(digest=_digest(b"column " + ascii(self.name).encode()), columns=frozenset([self.name]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ColumnRef, (self.name,)
 
     def __str__(self) -> str:
         return self.name if self.name.isidentifier() else f"`{self.name}`"
@@ -59,6 +59,13 @@ class Literal(_Node):
     """A Python or Arrow scalar, or an op's setting, such as the tuple or Arrow array of `isin`."""
 
     value: Any
+
+    @functools.cached_property
+    def digest(self) -> bytes:  # type: ignore[override]
+        pickler = pickle.Pickler(buffer := io.BytesIO())
+        pickler.fast = True  # writes a repeated object again, so that equal values give equal bytes
+        pickler.dump(getattr(self.value, "identity", self))  # a large setting stands for itself by a short name
+        return _digest(buffer.getvalue())
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.value, pa.Scalar):  # which pickles as a Python value, and so loses nanoseconds
@@ -78,13 +85,22 @@ class Call(_Node):
 
     op: str
     args: tuple[Expression, ...]
-    depth: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "args", tuple(map(as_expression, self.args)))
-        object.__setattr__(self, "depth", 1 + max(getattr(arg, "depth", 0) for arg in self.args))
-        if self.depth > MAX_DEPTH:
+        args = tuple(map(as_expression, self.args))
+        depth, columns, ops = 0, frozenset[str](), frozenset([self.op])
+        for arg in args:
+            depth, columns, ops = max(depth, arg.depth), columns | arg.columns, ops | arg.ops
+        if depth >= MAX_DEPTH:
             raise UnsupportedError(f"an expression may be nested {MAX_DEPTH} deep at most")
+        vars(self).update(args=args, depth=depth + 1, columns=columns, ops=ops)
+
+    @functools.cached_property
+    def digest(self) -> bytes:  # type: ignore[override]
+        return _digest(b"".join([f"call {self.op} ".encode(), *[arg.digest for arg in self.args]]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.op, self.args)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -98,6 +114,10 @@ class Call(_Node):
 
 
 Expression = ColumnRef | Literal | Call
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
 
 
 def _first_of(array: pa.Array) -> Literal:
@@ -115,30 +135,24 @@ def as_expression(value: Any) -> Expression:
     return value if isinstance(value, Expression) else Literal(value)
 
 
-def walk(expression: Expression | Formula) -> Iterator[Expression]:
-    """Every node, parents first and from the left. One that the tree shares comes once."""
-    pending, seen = [as_expression(expression)], set()
-    while pending:
-        if id(node := pending.pop()) not in seen:
-            seen.add(id(node))
-            yield node
-            pending += reversed(getattr(node, "args", ()))
-
-
 def columns_of(expression: Expression | Formula) -> frozenset[str]:
-    return frozenset(node.name for node in walk(expression) if isinstance(node, ColumnRef))
+    return as_expression(expression).columns
 
 
 def substitute(expression: Expression | Formula, mapping: Mapping[str, Expression]) -> Expression:
     """`expression` with the columns that `mapping` names replaced."""
+    tree = as_expression(expression)
+    done = {ColumnRef(name): as_expression(mapping[name]) for name in tree.columns if name in mapping}
+    changed = {old.name for old, new in done.items() if old != new}
+    return _replaced(tree, changed, dict(done.items()))
 
-    @functools.cache
-    def replaced(node: Expression) -> Expression:
-        if isinstance(node, Call):
-            return Call(node.op, tuple(map(replaced, node.args)))
-        return as_expression(mapping.get(node.name, node)) if isinstance(node, ColumnRef) else node
 
-    return replaced(as_expression(expression))
+def _replaced(node: Expression, names: set[str], done: dict[Expression, Expression]) -> Expression:
+    if names.isdisjoint(node.columns):
+        return node
+    if isinstance(node, Call) and node not in done:
+        done[node] = Call(node.op, tuple(_replaced(arg, names, done) for arg in node.args))
+    return done[node]
 
 
 def _terms(op: str, expression: Expression) -> list[Expression]:

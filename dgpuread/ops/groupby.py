@@ -6,7 +6,8 @@ keys and those states. Distinct counts do not add up, so their columns travel as
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow as pa
 from dgpuread.errors import SchemaError
 from dgpuread.ops.aggregate import Reduction, reduce_groups, reduced_type
 from dgpuread.ops.aggregate_moments import Ratio, deviations, divide
+from dgpuread.ops.concat import concat
 from dgpuread.ops.dispatch import or_on_cpu
 from dgpuread.ops.distinct import Groups, number_groups
 from dgpuread.ops.gather import gather
@@ -109,6 +111,14 @@ class GroupBy:
     def apply(self, table: Table) -> Table:
         """The result for one table."""
         return _run(table, self, partials=False, last=True)
+
+    def apply_to_pieces(self, pieces: Iterator[Table]) -> Table:
+        """The result for a table that comes in one or more pieces, of which two at most are held at a time."""
+        held = list(itertools.islice(pieces, 2))
+        if len(held) == 1:
+            return self.apply(held[0])
+        partials = [self.partial(held.pop(0)), self.partial(held.pop())]
+        return self.finish(concat([*partials, *map(self.partial, pieces)]))
 
     def partial(self, table: Table) -> Table:
         """One table's share of the result, with `partial_schema`. It may be split by a hash of `keys`."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +19,21 @@ from dgpuread.ops.groupby import Aggregate, group_by
 from dgpuread.ops.hashing import hash_rows, value_type
 from dgpuread.ops.join_keys import comparable_keys, join_keys
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
+from dgpuread.ops.literals import raw_value
 from dgpuread.ops.multimap import build_multimap
 from dgpuread.ops.pairs import rows_where
 from dgpuread.ops.partition import partition_by
 from dgpuread.ops.table import Column, Table
-from dgpuread.ops.types import family
+from dgpuread.ops.types import family, ticks
 from dgpuread.table.column import AnyColumn
 from dgpuread.table.stats import ScanStats
 
 SAMPLE_ROWS = 4096  # measures a key's share to within about 1% of the rows
 MAX_BLOOM_ROWS = 1 << 22  # 8 MiB, which each scan task uploads and which stays in the L2 cache
+WIDEST_RANGE = 7 / 8  # of the other side's. A wider one would skip too little to pay for testing every row
 _ORDERED = {"integer", "decimal", "date", "timestamp", "time", "duration", "string"}  # no float: NaN is in no range
+
+Span = tuple[float, float] | None  # the least and the greatest machine value of a column, if they are known
 
 
 def partition_side(table: Table, plan: JoinPlan, side: Side, count: int, seed: int = 0) -> list[Table]:
@@ -67,6 +74,7 @@ class _Bloom:
     words: np.ndarray
     plan: JoinPlan
     side: Side
+    identity: uuid.UUID = field(default_factory=uuid.uuid4)  # for its digest, which would otherwise read every word
 
     def contains(self, columns: Sequence[AnyColumn]) -> AnyColumn:
         return might_contain(comparable_keys(columns, self.plan, self.side), self.words)
@@ -75,31 +83,40 @@ class _Bloom:
         return f"Bloom filter of {self.words.nbytes:,} bytes"
 
 
-def key_filter(table: Table, plan: JoinPlan, side: Side) -> Expression | None:
+def key_filter(
+    table: Table, plan: JoinPlan, side: Side, spans: Sequence[Span] = (), bloom_rows: float = MAX_BLOOM_ROWS
+) -> Expression | None:
     """A condition that every row of the other side meets if it matches one of `table`, which is all of `side`.
 
-    None if the other side's unmatched rows are part of the result, or if there is no useful condition.
+    None if the other side's unmatched rows are part of the result, or if there is no useful condition. A range is of
+    no use if it covers nearly all the span of the other side's key, nor is a Bloom filter of over `bloom_rows` rows.
     """
     other = other_side(side)
     if plan.keeps_unmatched(other):
         return None
-    terms: list[Expression | Formula] = [
-        _within_range(table[own.name].data, col(field.name), plan.nulls_equal)
-        for own, field in zip(plan.key_fields(side), plan.key_fields(other), strict=True)
-        if family(value_type(own.type)) == family(value_type(field.type)) in _ORDERED
-    ]
-    if len(table) <= MAX_BLOOM_ROWS:
+    terms: list[Expression | Formula] = []
+    for own, key, span in zip_longest(plan.key_fields(side), plan.key_fields(other), spans):
+        kinds = value_type(own.type), value_type(key.type)
+        if family(kinds[0]) == family(kinds[1]) in _ORDERED:
+            span = span if ticks(kinds[0]) == ticks(kinds[1]) else None
+            terms += _within_range(table[own.name].data, col(key.name), plan.nulls_equal, span)
+    if len(table) <= min(bloom_rows, MAX_BLOOM_ROWS):
         bloom = _Bloom(bloom_filter(join_keys(table, plan, side)), plan.select([]), other)
         terms.append(Call("member", (*map(ColumnRef, plan.keys(other)), Literal(bloom))))
     return joined("and", terms) if terms else None
 
 
-def _within_range(column: AnyColumn, key: Formula, nulls_equal: bool) -> Formula:
+def _within_range(column: AnyColumn, key: Formula, nulls_equal: bool, span: Span) -> list[Formula]:
     aggregates = [Aggregate(function, "key", function) for function in ("min", "max", "count")]
     summary = group_by(Table.from_columns({"key": decode_dictionary(column)}), [], aggregates).to_arrow()
     low, high, count = (values[0] for values in summary.columns)
     if not count.as_py():
-        return key.isna()
-    return (
-        key.between(low, high) | key.isna() if nulls_equal and count.as_py() < len(column) else key.between(low, high)
-    )
+        return [key.isna()]
+    if span and _covers(raw_value(low), raw_value(high), *span):
+        return []
+    within = key.between(low, high)
+    return [within | key.isna() if nulls_equal and count.as_py() < len(column) else within]
+
+
+def _covers(low: Any, high: Any, first: float, last: float) -> bool:
+    return min(high, last) - max(low, first) + 1 > WIDEST_RANGE * (last - first + 1)

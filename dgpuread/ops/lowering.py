@@ -22,7 +22,6 @@ from dgpuread.ops.expressions import (
     Formula,
     Literal,
     as_expression,
-    walk,
 )
 from dgpuread.ops.steps import Step, choose, compute, fill_null, literal, test
 from dgpuread.ops.table import field_index
@@ -30,17 +29,16 @@ from dgpuread.ops.types import BOOL, BYTES, INSTANTS, INT64, TEXT, family
 from dgpuread.table.column import storage_type
 
 MAX_EXPONENT = 1024
-REMEMBERED = 128  # sets of expressions. Every partition asks for the same ones, and lowering outlasts most kernels
+REMEMBERED = 512  # sets of expressions. Every partition asks for the same ones, and lowering outlasts most kernels
 
 
 def lower(expressions: Sequence[Expression | Formula], schema: pa.Schema) -> list[Step]:
     """A step for each expression. Equal parts share their steps."""
     trees = tuple(map(as_expression, expressions))
-    nodes = [node for tree in trees for node in walk(tree)]
-    names = dict.fromkeys(node.name for node in nodes if isinstance(node, ColumnRef))
+    names = sorted({name for tree in trees for name in tree.columns})
     columns = tuple((name, schema.field(field_index(schema, name)).type) for name in names)
     # A Bloom filter is too large to keep, and an extension type may have no hash.
-    passing = any(getattr(node, "op", None) == "member" for node in nodes)
+    passing = any("member" in tree.ops for tree in trees)
     passing |= any(isinstance(kind, pa.ExtensionType) for _, kind in columns)
     return list((_lowered.__wrapped__ if passing else _lowered)(trees, columns))
 
