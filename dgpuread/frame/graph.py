@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask.task_spec import GraphNode, List, Task, TaskRef
+from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
 
 from dgpuread.frame import steps
 from dgpuread.frame.plan import token_of
@@ -20,6 +20,24 @@ Key = tuple[str, int]
 # grows as n log n.
 WIDEST_EXCHANGE = 32
 PARCEL_TASKS = "split-shuffle"  # the scheduler knows this name: it never moves such a task away from its input
+
+
+class KeyedTask(Task):
+    """Its key names all that it does. That spares a Client the hashing of every argument, twice for each graph."""
+
+    __slots__ = ()
+
+    def __dask_tokenize__(self) -> Any:
+        return "task", self.key
+
+
+class KeyedData(DataNode):
+    """The same for a value whose key no other has."""
+
+    __slots__ = ()
+
+    def __dask_tokenize__(self) -> Any:
+        return "data", self.key
 
 
 def refs(keys: Sequence[Any]) -> List:
@@ -41,7 +59,8 @@ class Chain:
         return cls(List(steps.itself, TaskRef(key)), key=key)
 
     def task(self, key: Any, device: str, last: List | None = None) -> Task:
-        return Task(key, run, self.source, device, List(*self.steps), last, List(*self.counted))
+        kind = Task if key is None else KeyedTask
+        return kind(key, run, self.source, device, List(*self.steps), last, List(*self.counted))
 
 
 @dataclass(frozen=True)
@@ -98,7 +117,7 @@ class Builder:
         self.graph: dict[Any, Any] = {}
 
     def add(self, key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-        self.graph[key] = Task(key, function, *arguments)
+        self.graph[key] = KeyedTask(key, function, *arguments)
         return key
 
     def close(self, stage: Stage, last: Callable[[int], List] | None = None) -> list[Any]:
@@ -119,7 +138,8 @@ class Builder:
 
         Unlike a step, that holds no slot and is not tried again, so it may wait, write files, or compute in turn.
         """
-        return Task(key, function, chain.task(None, self.device), *arguments)
+        kind = Task if key is None else KeyedTask
+        return kind(key, function, chain.task(None, self.device), *arguments)
 
     def closed(self, stage: Stage) -> Stage:
         """The same partitions, computed once however many stages go on from them."""

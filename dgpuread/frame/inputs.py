@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
-from dask.task_spec import DataNode
 
 from dgpuread.errors import SchemaError
 from dgpuread.frame import arguments, plan, sizes
 from dgpuread.frame.dataframe import DataFrame
+from dgpuread.frame.graph import KeyedData
 from dgpuread.frame.series import Series
 from dgpuread.frame.view import View
 from dgpuread.ops.dispatch import check_device
@@ -91,7 +91,7 @@ def _in_memory(table: Any, npartitions: int | None, chunksize: int | None, devic
         edges = [*range(0, max(1, len(table)), arguments.count(chunksize, "chunksize")), len(table)]
     name = f"from-arrow-{uuid.uuid4().hex}"
     parts = [Table.from_arrow(table[start:stop], "cpu") for start, stop in pairwise(edges)]
-    graph = {(name, i): DataNode((name, i), part) for i, part in enumerate(parts)}
+    graph = {(name, i): KeyedData((name, i), part) for i, part in enumerate(parts)}
     size = sizes.of_table(table, len(parts))
     columns = tuple(table.schema.names)
     return DataFrame._of(plan.Stored((), tuple(graph), columns, device, False, graph, table.schema, size))

@@ -39,8 +39,8 @@ def _spelled(value: Any) -> Any:
         return (value.name,)
     if isinstance(value, Expression):
         return value.digest
-    if isinstance(value, pa.Field):
-        return value.name, str(value.type), value.nullable
+    if isinstance(value, JoinPlan):
+        return value.description
     return [type(value).__name__, _spelled(_settings(value))] if is_dataclass(value) else pickle.dumps(value)
 
 

@@ -52,6 +52,12 @@ class JoinPlan:
     def schema(self) -> pa.Schema:
         return pa.schema([output.field for output in self.outputs])
 
+    @functools.cached_property
+    def description(self) -> str:
+        """Equal for equal plans, in any process."""
+        fields = [(f.name, str(f.type), f.nullable) for f in (*self.left_keys, *self.right_keys, *self.schema)]
+        return repr((self.how, self.nulls_equal, fields, [(output.left, output.right) for output in self.outputs]))
+
     @property
     def filters_left(self) -> bool:
         """Whether the result is rows of the left side alone, each at most once."""

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dgpuread.ops.aggregate import Reduction, reduce_groups
 from dgpuread.ops.bloom import bloom_filter, might_contain
 from dgpuread.ops.dictionary import decode_dictionary
+from dgpuread.ops.dispatch import device_of
+from dgpuread.ops.distinct import Groups
 from dgpuread.ops.expressions import Call, ColumnRef, Expression, Formula, Literal, col, joined
 from dgpuread.ops.gather import slice_rows, take
-from dgpuread.ops.groupby import Aggregate, group_by
 from dgpuread.ops.hashing import hash_rows, value_type
 from dgpuread.ops.join_keys import comparable_keys, join_keys
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
@@ -107,9 +109,9 @@ def key_filter(
 
 
 def _within_range(column: AnyColumn, key: Formula, nulls_equal: bool, span: Span) -> list[Formula]:
-    aggregates = [Aggregate(function, "key", function) for function in ("min", "max", "count")]
-    summary = group_by(Table.from_columns({"key": decode_dictionary(column)}), [], aggregates).to_arrow()
-    low, high, count = (values[0] for values in summary.columns)
+    column, groups = decode_dictionary(column), Groups.whole(len(column), device_of(column))
+    summary = reduce_groups(groups, [Reduction(function, column) for function in ("min", "max", "count")])
+    low, high, count = (Column("key", values).to_arrow()[0] for values in summary)
     if not count.as_py():
         return [key.isna()]
     if span and _covers(raw_value(low), raw_value(high), *span):
