@@ -22,7 +22,7 @@ from dgpuread.scan import estimates
 from dgpuread.scan.catalog import Catalog
 from dgpuread.scan.extent import Extent, chosen_groups
 from dgpuread.scan.footers import read_footers, unreadable_files
-from dgpuread.scan.hive import files_that_may_pass, partition_columns
+from dgpuread.scan.hive import files_that_may_pass, keys_to_use, partition_columns
 from dgpuread.scan.requests import Steps, run
 from dgpuread.table.stats import ScanStats
 
@@ -56,8 +56,8 @@ class Options:
         for name in ("skip_rows", "nrows"):
             if (count := getattr(self, name)) is not None and operator.index(count) < 0:
                 raise ValueError(f"{name} cannot be negative, and is {count}")
-        if isinstance(self.read_dictionary, str):
-            raise TypeError(f"read_dictionary is a list of names, such as [{self.read_dictionary!r}]")
+        if isinstance(self.read_dictionary, str | bool):
+            raise TypeError(f"read_dictionary is a list of names, not {self.read_dictionary!r}")
 
     @property
     def decode(self) -> DecodeOptions:
@@ -145,7 +145,7 @@ def open_dataset(
     keys = _partition_keys(sources, settings)
     by_position = settings.row_groups is not None or settings.skip_rows or settings.nrows is not None
     if predicate is not None and keys and sources.remote and not by_position:
-        chosen = files_that_may_pass(predicate, keys)
+        chosen = files_that_may_pass(predicate, keys, sources.relative)
         chosen = np.flatnonzero(chosen) if chosen.any() else np.zeros(1, np.int64)  # one file, for its schema
         if len(chosen) < len(sources):
             dataset = _opened(*_some(sources, keys, chosen), settings, on_error)
@@ -185,7 +185,7 @@ def for_source(options: Options, source: Any, sources: Sources) -> Options:
 
 def opening(sources: Sources, options: Options, keys: Keys | None = None) -> Steps[Dataset]:
     footers, stats = yield from read_footers(sources)
-    constants = _partition_keys(sources, options) if keys is None else dict(keys)
+    constants = keys_to_use(_partition_keys(sources, options) if keys is None else keys, footers, sources.relative)
     catalog = Catalog(footers.schemas, constants, tuple(options.read_dictionary or ()), options.int96_unit)
     for name in catalog.read_dictionary:
         if not catalog.has(name) and not any(leaf.name == name for own in footers.schemas for leaf in own.leaves):
