@@ -96,22 +96,22 @@ class Footers:
         """Some of the messages that were read for these chunks, which lie back to back in `data`."""
         return message.parse(data, firsts(sizes)[chosen], sizes[chosen], self.namer(chunks[chosen]))
 
-    def extras(self, chunks: np.ndarray) -> np.ndarray:
+    def extras(self, chunks: np.ndarray, names: Sequence[str] = _EXTRA_RANGES) -> np.ndarray:
         """The byte ranges that pruning can use, as EXTRAS, of size 0 where there is none or it lies outside the file.
 
-        A dictionary page is given only if it holds every value of its chunk.
+        Only those in `names` are looked for. A dictionary page is given only if it holds every value of its chunk.
         """
         tables = self.parse_entries(_EXTRAS, chunks)
         found, extras = tables["message"], np.zeros(len(chunks), EXTRAS)
         limit = self.files["footer_start"][self.file_of(chunks)]
-        first_page = self.chunks["start"][chunks]
-        unsized_bloom = np.minimum(limit - found["bloom_start"], UNSIZED_BLOOM_BYTES)
-        found["bloom_size"] = np.where(found["bloom_size"] == ABSENT, unsized_bloom, found["bloom_size"])
-        for name in _EXTRA_RANGES:
+        for name in names:
             if name == "dictionary":
-                start, size = first_page, (found["data_page"] - first_page) * _all_dictionary(tables)
+                start = self.chunks["start"][chunks]
+                size = (found["data_page"] - start) * _all_dictionary(tables)
             else:
                 start, size = found[f"{name}_start"], found[f"{name}_size"]
+            if name == "bloom":
+                size = np.where(size == ABSENT, np.minimum(limit - start, UNSIZED_BLOOM_BYTES), size)
             usable = (start >= len(MAGIC)) & (size > 0) & (size <= limit - start)
             extras[f"{name}_start"], extras[f"{name}_size"] = start * usable, size * usable
         return extras
@@ -202,8 +202,8 @@ def parse_footers(
     return footers
 
 
-def _outside(values: np.ndarray, limit: int | np.ndarray) -> np.ndarray:
-    return (values < 0) | (values > limit)
+def _outside(values: np.ndarray, limit: int) -> np.ndarray:
+    return values.view(np.uint64) > limit  # a negative number is then a very large one
 
 
 def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> None:
@@ -212,6 +212,7 @@ def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> 
     for column in ("uncompressed", "values", "codec", "entry_at", "entry_size"):
         chunks[column] = found[column]
     rows = np.repeat(groups["num_rows"], per_group)
+    has_rows = rows > 0
     # Writers say "no dictionary" with 0, and some leave out a dictionary's offset and give it as the first data page's.
     dictionary, first_data = found["dictionary_page"], found["data_page"]
     start = np.where((dictionary > 0) & (dictionary < first_data), dictionary, first_data)
@@ -220,10 +221,10 @@ def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> 
         "lies outside the file's data": (start < len(MAGIC)) | (size <= 0) | (size > room),
         "claims fewer values than rows": found["values"] < rows,
         f"claims a size outside 0 to {MAX_CLAIM:,}": _outside(found["values"] | found["uncompressed"], MAX_CLAIM),
-        "has an unknown codec": _outside(found["codec"], max(Codec)),
+        "has an unknown codec": _outside(found["codec"], max(Codec).value),
     }
     for cause, faulty in faults.items():
-        for chunk in np.flatnonzero(faulty & (rows > 0)).tolist():
+        for chunk in np.flatnonzero(faulty & has_rows).tolist():
             group = chunks["row_group"][chunk]
             file = groups["file"][group]
             leaf = footers.schemas[footers.files["schema"][file]].leaves[chunk - groups["first_chunk"][group]]
@@ -239,4 +240,4 @@ def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> 
     chunks["start"], chunks["size"] = start, size
     if not groups["num_rows"].all():
         for column in ("start", "size", "uncompressed", "values", "codec"):
-            chunks[column][rows == 0] = 0
+            chunks[column][~has_rows] = 0

@@ -54,7 +54,7 @@ def page_locations(
     faulty[first] |= (pages["first_row"][first] != 0) | (pages["start"][first] < footers.chunks["start"][listed])
     owner = np.repeat(np.arange(len(chunks)), counts)
     counts[owner[faulty]] = 0
-    return pages[counts[owner] > 0], counts
+    return pages.compress(counts[owner] > 0), counts
 
 
 def page_bounds(
@@ -69,7 +69,7 @@ def page_bounds(
     counted &= complete
 
     def items(name: str, chosen: np.ndarray) -> np.ndarray:
-        return tables[name][np.repeat(chosen, indexes[name])]
+        return tables[name].compress(np.repeat(chosen, indexes[name]))
 
     pages, with_count = (positions(firsts(counts)[present[chosen]], expected[chosen]) for chosen in (complete, counted))
     total = counts.sum()

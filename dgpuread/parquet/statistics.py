@@ -23,6 +23,7 @@ _STATISTICS: dict[int, Field] = {
     6: Binary("min"),
 }
 _CHUNK = Message("the footer", {3: {12: {**_STATISTICS, 7: "max_exact", 8: "min_exact"}}})
+_COMPARABLE = {pa.float16(): pa.float32(), pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def value_type(node: Node) -> pa.DataType:
 def bound_type(node: Node) -> pa.DataType:
     """A type that holds a leaf's values, and that pyarrow can compare."""
     kind = value_type(node)
-    return {pa.float16(): pa.float32(), pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
+    return _COMPARABLE.get(kind, kind)
 
 
 def leaf_of(node: Node) -> Leaf:
@@ -96,9 +97,9 @@ def _limits(data: np.ndarray, found: np.ndarray, usable: np.ndarray, node: Node)
     if pa.types.is_floating(low.type):
         zero, negative_zero = (pa.scalar(value, low.type) for value in (0.0, -0.0))
         low, high = pc.if_else(pc.equal(low, zero), negative_zero, low), pc.add(high, zero)
-    ordered = pc.less_equal(low, high).fill_null(False)  # never with a NaN, which may have spoilt the other bound too
-    if ordered.false_count:
-        kept = pa.array(np.arange(len(low)), mask=~ordered.to_numpy(zero_copy_only=False))
+    ordered = pc.less_equal(low, high)  # never with a NaN, which may have spoilt the other bound too
+    if ordered.true_count < len(ordered):
+        kept = pa.array(np.arange(len(low)), mask=~ordered.fill_null(False).to_numpy(zero_copy_only=False))
         low, high = low.take(kept), high.take(kept)
     return low, high
 

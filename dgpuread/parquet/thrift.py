@@ -125,12 +125,12 @@ def _dense(values: np.ndarray) -> np.ndarray:
 
 def firsts(counts: np.ndarray) -> np.ndarray:
     """Where each of these runs starts when they lie back to back: for a Rows column, each list's first row."""
-    return np.cumsum(counts) - counts
+    return counts.cumsum() - counts
 
 
 def positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The integers of these runs, back to back."""
-    return np.repeat(starts - firsts(counts), counts) + np.arange(counts.sum())
+    return (starts - firsts(counts)).repeat(counts) + np.arange(counts.sum())
 
 
 def bytes_of(data: np.ndarray, row: np.void, name: str) -> bytes:

@@ -130,11 +130,13 @@ def _ranked(
     if group == "decimal":
         plain = types.decimal_type(plain.precision, plain.scale)
     shared = types.BYTES if group in types.TEXT else types.FLOAT64 if group == "float" else plain
-    every = pa.concat_arrays([getattr(array, "storage", array).cast(shared) for array in (low, high, values)])
+    arrays = (getattr(array, "storage", array) for array in (low, high, values))
+    every = pa.concat_arrays([array if array.type == shared else array.cast(shared) for array in arrays])
     ranks, count = pc.rank(every, tiebreaker="dense").to_numpy().astype(np.int64), len(low)
-    unknown = every.is_null().to_numpy(zero_copy_only=False)
-    ranks[:count][unknown[:count]] = 0
-    ranks[count:][unknown[count:]] = len(every) + 1
+    if every.null_count:
+        unknown = every.is_null().to_numpy(zero_copy_only=False)
+        ranks[:count][unknown[:count]] = 0
+        ranks[count:][unknown[count:]] = len(every) + 1
     return ranks[:count], ranks[count : 2 * count], ranks[2 * count :]
 
 

@@ -103,7 +103,7 @@ def distinct_values(extent: Extent, key: str, slots: np.ndarray) -> int:
     if group not in ("float", *types.TEXT) and (span := _value_range(extent, key, slots)):
         count = min(count, int(span[1] - span[0]) + 1)
     chunks = np.concatenate([stored.chunks.reshape(-1) for stored in extent.stored([key], slots)])
-    dictionaries = extent.footers.extras(chunks)["dictionary_size"]
+    dictionaries = extent.extra_ranges(chunks, "dictionary")["size"]
     # A dictionary that is small beside its rows is likely to be much the same in every row group.
     if len(chunks) and dictionaries.all() and dictionaries.max() < extent.footers.rows_of(chunks).max():
         count = min(count, int(dictionaries.max()) // ENTRY_BYTES + 1)
@@ -142,17 +142,20 @@ def second_step_pays(
     extent: Extent, conditions: list[Condition], payload: Sequence[Key], rows: Rows, remote: bool
 ) -> bool:
     """Whether to read `payload` only after the filter, for the pages in which no row is expected to pass."""
-    slots = extent.slots_of(rows)
-    chunks = [stored.chunks[:, 0] for stored in extent.stored(payload, slots) if stored.leaves]
+    slots, condition = extent.slots_of(rows), Junction("and", conditions)
+    chunks = [stored.chunks for stored in extent.stored(payload, slots) if stored.leaves]
     if not chunks:
         return False
     in_slots = int((extent.stops - extent.starts)[slots].sum())
-    share = _passing_share(Junction("and", conditions), extent, slots)
-    if share is None:
-        saving = UNKNOWN_SAVING
-    else:
-        indexed = extent.footers.extras(chunks[0][:1])["offset_index_size"].any()
-        unit = min(PAGE_ROWS if indexed else in_slots, in_slots / len(slots))
-        saving = math.exp(-share * in_slots / rows.count * unit)
-    saved = saving * extent.stored_bytes(payload, slots).sum() * rows.count / in_slots
-    return saving >= SURE_SAVING or saved >= (REMOTE_STEP_BYTES if remote else LOCAL_STEP_BYTES)
+    size = sum(int(extent.footers.chunks["size"][own].sum()) for own in chunks) * rows.count / in_slots
+
+    def pays(saving: float) -> bool:
+        return saving >= SURE_SAVING or saving * size >= (REMOTE_STEP_BYTES if remote else LOCAL_STEP_BYTES)
+
+    if not pays((rows - condition.certain).count / rows.count):  # even if no row in doubt were to pass
+        return False
+    if (share := _passing_share(condition, extent, slots)) is None:
+        return pays(UNKNOWN_SAVING)
+    indexed = extent.extra_ranges(chunks[0][0, :1], "offset_index")["size"].any()
+    unit = min(PAGE_ROWS if indexed else in_slots, in_slots / len(slots))
+    return pays(math.exp(-share * in_slots / rows.count * unit))

@@ -68,6 +68,10 @@ class Extent:
             [min(self.skip_rows, total)], [total if self.nrows is None else min(self.skip_rows + self.nrows, total)]
         )
 
+    @functools.cached_property
+    def _known_slots(self) -> dict[Rows, np.ndarray]:
+        return {}  # the last answer of `slots_of`, since most stages of a scan ask about the same rows
+
     def rows_in(self, slots: np.ndarray) -> Rows:
         return Rows.of(self.starts[slots], self.stops[slots])
 
@@ -75,8 +79,12 @@ class Extent:
         """The slots that hold some of these rows."""
         if not rows:
             return np.empty(0, np.int64)
-        first, stop = np.searchsorted(self.stops, rows.starts[0], "right"), np.searchsorted(self.starts, rows.stops[-1])
-        return first + np.flatnonzero(rows.within(self.starts[first:stop], self.stops[first:stop]))
+        if (slots := self._known_slots.get(rows)) is None:
+            first, stop = self.stops.searchsorted(rows.starts[0], "right"), self.starts.searchsorted(rows.stops[-1])
+            slots = first + rows.within(self.starts[first:stop], self.stops[first:stop]).nonzero()[0]
+            self._known_slots.clear()
+            self._known_slots[rows] = slots
+        return slots
 
     def share_of(self, rows: Rows | Survivors, slots: np.ndarray) -> np.ndarray:
         """What part of each of these slots the rows make up."""
@@ -102,7 +110,7 @@ class Extent:
 
     def extra_ranges(self, chunks: np.ndarray, name: str) -> np.ndarray:
         """Where the chunks' "bloom", "dictionary", "column_index" or "offset_index" lies: size 0 if they have none."""
-        extras = self.footers.extras(chunks)
+        extras = self.footers.extras(chunks, [name])
         return byte_ranges(self.footers.file_of(chunks), extras[f"{name}_start"], extras[f"{name}_size"])
 
 
@@ -111,6 +119,8 @@ def chosen_groups(footers: Footers, row_groups: Sequence[Any] | None) -> np.ndar
     files = footers.files
     if row_groups is None:
         groups = np.arange(len(footers.row_groups))
+    elif isinstance(row_groups, int | np.integer):
+        raise TypeError(f"row_groups is a list of numbers, such as [{row_groups}]")
     elif all(isinstance(item, int | np.integer) for item in row_groups):
         groups = _checked(row_groups, len(footers.row_groups), footers.names[0] if len(files) == 1 else "the dataset")
     elif len(row_groups) != len(files):

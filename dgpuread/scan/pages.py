@@ -37,6 +37,8 @@ class PageMap:
         """The pages of these chunks in order, and before them each page's position in `chunks`."""
         known = self._counts[chunks] > 0
         owners, places = expand(self._firsts[chunks], np.maximum(self._counts[chunks], 1))
+        if known.all():
+            return owners, self._pages.take(places)
         pages, listed, whole = np.zeros(len(owners), PAGE), known[owners], chunks[~known]
         for name in ("start", "size"):
             pages[name][~listed] = self._footers.chunks[name][whole]

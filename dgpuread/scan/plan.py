@@ -78,7 +78,7 @@ def needed_pages(extent: Extent, stored: Stored, page_map: PageMap, wanted: Surv
     )
     chunks["ranges"] = np.bincount(range_owners, minlength=len(ids))
     ranges = byte_ranges(chunks["file"][range_owners], offsets, sizes)
-    return Plan(stored, chunks, ranges, covers, np.stack([slots, starts, stops])[:, ~keep])
+    return Plan(stored, chunks, ranges, covers, np.stack([slots, starts, stops]).compress(~keep, axis=1))
 
 
 def _aligned(starts: np.ndarray, keep: np.ndarray, leaves: int) -> np.ndarray:

@@ -36,8 +36,12 @@ class Rows:
         """The union of any intervals."""
         starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
         filled = starts < stops
-        starts, stops = np.sort(starts[filled], kind="stable"), np.sort(stops[filled], kind="stable")
-        gaps = np.flatnonzero(starts[1:] > stops[:-1])
+        starts, stops = starts[filled], stops[filled]
+        if len(starts) < 2:
+            return cls(starts, stops)
+        starts.sort(kind="stable")
+        stops.sort(kind="stable")
+        (gaps,) = (starts[1:] > stops[:-1]).nonzero()
         return cls(np.concatenate([starts[:1], starts[gaps + 1]]), np.concatenate([stops[gaps], stops[-1:]]))
 
     @classmethod
@@ -75,13 +79,13 @@ class Rows:
 
     def overlaps(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The parts of these intervals that lie in this set: which interval each is from, its start and its stop."""
-        firsts = np.searchsorted(self.stops, starts, "right")
-        given, own = expand(firsts, (np.searchsorted(self.starts, stops) - firsts) * (starts < stops))
+        firsts = self.stops.searchsorted(starts, "right")
+        given, own = expand(firsts, (self.starts.searchsorted(stops) - firsts) * (starts < stops))
         return given, np.maximum(starts[given], self.starts[own]), np.minimum(stops[given], self.stops[own])
 
     def below(self, limits: np.ndarray) -> np.ndarray:
         """How many rows of this set lie before each limit. For one of its own rows, that is the row's rank."""
-        begun = np.searchsorted(self.starts, limits)
+        begun = self.starts.searchsorted(limits)
         return self._ranks[begun] - np.maximum(self._stops_before[begun] - limits, 0)
 
     def within(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import logging
 
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 
@@ -41,6 +42,7 @@ def test_folders_globs_lists_and_buffers_give_the_same_rows(tmp_path, device):
         (["2024-02-29"], [datetime.date(2024, 2, 29)], pa.date32()),
         (["2024-02-29", "20240301"], ["2024-02-29", "20240301"], pa.string()),
         (["a%2Fb", "", "x=y"], ["a/b", "", "x=y"], pa.string()),
+        (["%C3%A9", "%E9", "\udce8"], ["é", r"\xe9", r"\xe8"], pa.string()),
     ],
 )
 def test_a_hive_key_is_an_integer_or_a_date_only_if_every_value_prints_back(texts, values, kind):
@@ -55,6 +57,19 @@ def test_hive_keys_become_columns_and_hide_stored_ones(tmp_path, device):
     assert read(tmp_path, device=device, partitioning=None) == {"k": [1, 1, 2], "v": [1, 2, 3]}
     assert read(first, device=device) == pq.read_table(first).to_pydict()
     assert read(first.parent.parent, device=device) == {"k": [1, 1], "v": [1, 2], "n": [1, 1]}
+
+
+def test_a_missing_key_never_hides_stored_values(tmp_path):
+    write(tmp_path / "k=1" / "x.parquet", {"k": [1]})
+    write(tmp_path / "k=__HIVE_DEFAULT_PARTITION__" / "x.parquet", {"k": [0]})
+    assert read(tmp_path, device="cpu") == {"k": [1, None]}
+    write(tmp_path / "loose.parquet", {"k": [9]})
+    assert read(tmp_path, device="cpu") == {"k": [1, 0, 9]}
+    remote = {"filesystem": pa.fs.LocalFileSystem(), "device": "cpu"}
+    assert read(str(tmp_path), None, [("k", "in", [1, 9])], **remote) == {"k": [1, 9]}
+    write(tmp_path / "k=2" / "x.parquet", {"v": [1]})
+    with pytest.raises(dgr.SchemaError, match=r"'k' is stored in .*loose\.parquet.* not stored in .*k=2"):
+        read(tmp_path, device="cpu")
 
 
 def test_the_path_column_names_each_row_s_file(tmp_path, device):
@@ -189,6 +204,8 @@ def test_unreadable_files_can_be_skipped_and_listed(tmp_path, caplog):
         ({"columns": [0]}, TypeError, "list of names"),
         ({"columns": ["nope"]}, dgr.SchemaError, "no column is named 'nope'"),
         ({"read_dictionary": ["nope"]}, dgr.SchemaError, "read_dictionary names 'nope'"),
+        ({"read_dictionary": True}, TypeError, "read_dictionary is a list"),
+        ({"row_groups": 1}, TypeError, "row_groups is a list"),
         ({"nrows": -1}, ValueError, "nrows cannot be negative"),
         ({"steps": 3}, ValueError, "steps must be one of"),
         ({"n_rows": 3}, TypeError, "n_rows"),
