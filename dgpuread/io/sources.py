@@ -14,7 +14,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dgpuread import cuda
 from dgpuread.errors import CorruptFileError
@@ -154,46 +153,6 @@ class Sources:
                 with cuda.finishing():
                     target[:] = cuda.download(member.view(offset, size))
         read_remote(remote)
-
-    def open(self, index: int) -> pa.NativeFile:
-        """One member as a file for pyarrow."""
-        member = self.members[index]
-        if isinstance(member, np.ndarray):
-            return pa.BufferReader(pa.py_buffer(member))
-        if not isinstance(member, str):
-            return pa.PythonFile(_MemberFile(self.take([index])), "r")
-        file = pa.OSFile(os.fsencode(member))
-        status = os.fstat(file.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.sizes[index], self.versions[index]):
-            file.close()
-            raise native.changed(member)
-        return file
-
-
-class _MemberFile(io.RawIOBase):
-    """The only member of `sources`, read through it, with its checks and retries."""
-
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
-        self._size = int(sources.sizes[0])
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self._size - self._position))
-        if size:
-            self._sources.read(np.array([(0, self._position, size)], RANGE), np.frombuffer(buffer, np.uint8))
-        self._position += size
-        return size
 
 
 def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None) -> Sources:

@@ -7,7 +7,6 @@ import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.fs
-import pyarrow.parquet as pq
 import pytest
 
 import dgpuread as dgr
@@ -73,8 +72,6 @@ def test_a_part_survives_pickling_with_its_versions(root):
     assert open_sources(root).token() != sources.token()
     with pytest.raises(dgr.CorruptFileError, match=r"a\.parquet: the file changed"):
         contents(part)
-    with pytest.raises(dgr.CorruptFileError, match=r"a\.parquet: the file changed"):
-        part.open(1).read()
 
 
 def test_relative_paths_still_lead_there_from_another_folder(tmp_path, monkeypatch):
@@ -98,7 +95,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 def test_a_name_need_not_be_utf8(tmp_path):
     (tmp_path / os.fsdecode(b"\xff")).write_text("odd")
     sources = open_sources(tmp_path)
-    assert (contents(sources), sources.open(0).read(), len(sources.token())) == (["odd"], b"odd", 32)
+    assert (contents(sources), len(sources.token())) == (["odd"], 32)
 
 
 def test_what_is_no_source_is_refused(tmp_path):
@@ -119,18 +116,17 @@ def test_what_is_no_source_is_refused(tmp_path):
             open_sources(source)
 
 
-def test_every_kind_of_source_opens_for_pyarrow(tmp_path):
-    table = pa.table({"x": range(100)})
-    pq.write_table(table, tmp_path / "t")
-    data = (tmp_path / "t").read_bytes()
-    fsspec.filesystem("memory").pipe("/for-pyarrow", data)
+def test_every_kind_of_source_gives_its_bytes(tmp_path):
+    data = b"the same everywhere"
+    (tmp_path / "t").write_bytes(data)
+    fsspec.filesystem("memory").pipe("/every-kind", data)
     stream = types.SimpleNamespace(read=lambda: data)
     strided = np.repeat(np.frombuffer(data, np.uint8), 2)[::2]
-    with open(tmp_path / "t", "rb") as file, fsspec.open("memory://for-pyarrow") as remote:
+    with open(tmp_path / "t", "rb") as file, fsspec.open("memory://every-kind") as remote:
         buffers = [data, bytearray(data), memoryview(data), pa.py_buffer(data), strided]
         files = [io.BytesIO(data), pa.BufferReader(data), file, remote, stream]
-        sources = open_sources([tmp_path / "t", "memory://for-pyarrow", fsspec.open(tmp_path / "t"), *buffers, *files])
-        assert [pq.ParquetFile(sources.open(index)).read() for index in range(len(sources))] == [table] * 13
+        sources = open_sources([tmp_path / "t", "memory://every-kind", fsspec.open(tmp_path / "t"), *buffers, *files])
+        assert contents(sources) == [data.decode()] * 13
 
 
 def test_two_buffers_never_share_a_token():
