@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dask.utils import parse_bytes
+
+OF_REDUCTIONS = {
+    "axis": ((None, 0, "index"), "only columns are reduced; add up Series to reduce each row"),
+    "skipna": ((True,), "nulls are always skipped"),
+    "split_every": (None, ""),
+    "split_out": (None, ""),
+}
 
 
 def count(value: Any, name: str, least: int = 1) -> int:
@@ -43,13 +50,16 @@ def spread(split_out: Any, split_every: Any) -> tuple[int | None, int | None]:
     return buckets, count_or_none(split_every or None, "split_every", least=2)
 
 
-def refuse(function: str, given: Mapping[str, Any], harmless: Mapping[str, tuple[tuple[Any, ...], str]]) -> None:
-    """Dask's arguments that we lack, each with the values that ask for what we do anyway, and what to do instead."""
+def refuse(function: str, given: Mapping[str, Any], harmless: Mapping[str, tuple[Sequence | None, str]]) -> None:
+    """Dask's arguments that we lack, each with the values that ask for what we do anyway, and what to do instead.
+
+    None in place of the values says that none of them changes a result.
+    """
     for name, value in given.items():
         if name not in harmless:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
         values, advice = harmless[name]
-        if not any(
+        if values is not None and not any(
             value is fine or (isinstance(fine, str) and isinstance(value, str) and value == fine) for fine in values
         ):
             raise TypeError(f"{function}() does not support this value of {name}=: {advice}")

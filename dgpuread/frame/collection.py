@@ -186,21 +186,9 @@ class Rows(Lazy):
         return self._of(plan.Repartition((self._view.plan,), buckets, nbytes))
 
     def _lacks(self, name: str) -> NoReturn:
-        kind = type(self).__name__
-        if not name.startswith("_") and name not in _ASKED_BY_DASK and _pandas_has(kind, name):
-            raise AttributeError(f"dgpuread's {kind} has no {name!r}; to_dask_dataframe() gives one that may have it")
-        raise AttributeError(f"{kind!r} object has no attribute {name!r}")
-
-
-_ASKED_BY_DASK = ("dask", "expr")
-
-
-def _pandas_has(kind: str, name: str) -> bool:
-    try:
-        import pandas as pd
-    except ImportError:
-        return False
-    return hasattr(getattr(pd, kind), name)
+        raise AttributeError(
+            f"dgpuread's {type(self).__name__} has no {name!r}; to_dask_dataframe() gives one with more methods"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from dask.utils import funcname
 from dgpuread.errors import SchemaError
 from dgpuread.frame import arguments, outputs, plan, steps
 from dgpuread.frame.collection import Lazy, Rows
-from dgpuread.frame.groupby import GroupBy, numeric
+from dgpuread.frame.groupby import GroupBy, grouped, numeric
 from dgpuread.frame.series import Scalar, Series
 from dgpuread.frame.view import View
 from dgpuread.ops.display import as_html, as_text
@@ -41,7 +42,8 @@ _INDEX_ARGUMENTS = {
 
 
 def _of_every_column(function: str) -> Callable[..., DataFrame]:
-    def method(self: DataFrame, *, numeric_only: bool = False, ddof: int = 1) -> DataFrame:
+    def method(self: DataFrame, *, numeric_only: bool = False, ddof: int = 1, **others: Any) -> DataFrame:
+        arguments.refuse(function, others, arguments.OF_REDUCTIONS)
         names = numeric(self, self.columns) if numeric_only else self.columns
         aggregates = tuple(Aggregate(name, name, function, ddof) for name in names)
         return self._of(plan.Group((self._view.plan,), (), None, None, aggregates))
@@ -107,6 +109,8 @@ class DataFrame(Rows):
             "operators work on columns, not on whole frames; to_dask_dataframe() gives a frame that has them"
         )
 
+    __lt__ = __le__ = __gt__ = __ge__ = __add__ = __sub__ = __mul__ = __truediv__ = __eq__
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __eq__
     __hash__ = object.__hash__
 
     def __dir__(self) -> list[str]:
@@ -131,6 +135,11 @@ class DataFrame(Rows):
             view, condition = self._with(key)
             return DataFrame(view.filtered(condition))
         return DataFrame(self._view.select(arguments.names(key, "a subscript that is no boolean Series")))
+
+    @property
+    def loc(self) -> _Locator:
+        """`df.loc[mask]`, `df.loc[mask, columns]` and `df.loc[:, columns]`."""
+        return _Locator(self)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._become(self.assign(**{name: value})._view)
@@ -204,7 +213,10 @@ class DataFrame(Rows):
     def isna(self) -> DataFrame:
         return self._each(lambda column, _: column.isna(), None)
 
-    isnull = isna
+    def notna(self) -> DataFrame:
+        return self._each(lambda column, _: column.notna(), None)
+
+    isnull, notnull = isna, notna
 
     def dropna(self, how: str = "any", subset: Any = None, thresh: int | None = None) -> DataFrame:
         """Without the rows in which "any" or "all" of `subset` are null, or fewer than `thresh` are not."""
@@ -251,10 +263,12 @@ class DataFrame(Rows):
         keys = list(by) if isinstance(by, list | tuple) else [by]
         if not keys:
             raise ValueError("groupby needs at least one key")
-        frame = self.assign(**{key.name: key for key in keys if isinstance(key, Series)})
-        names = frame[[key.name if isinstance(key, Series) else key for key in keys]].columns
-        values = [name for name in self.columns if name not in names]
-        return GroupBy(frame, names, values, bool(sort), dropna is not False)
+        return grouped(self, keys, bool(sort), dropna is not False)
+
+    def _keyed(self) -> DataFrame:
+        from dgpuread.frame.keyed import KeyedColumn
+
+        return KeyedColumn(self._view)
 
     sum, mean, min, max, count, var, std, nunique = map(
         _of_every_column, ("sum", "mean", "min", "max", "count", "var", "std", "nunique")
@@ -275,7 +289,9 @@ class DataFrame(Rows):
         counts = self.groupby(keys, dropna=dropna).agg(count=(keys[0], "size"), **options)
         name = counts.columns[-1]
         counts = counts.sort_values(name, ascending=ascending) if sort else counts
-        return counts.assign(proportion=counts[name] / counts[name].sum()).drop(columns=name) if normalize else counts
+        if normalize:
+            counts = counts.assign(proportion=counts[name] / counts[name].sum()).drop(columns=name)
+        return counts._keyed()
 
     def drop_duplicates(
         self, subset: Any = None, keep: str = "first", *, split_out: Any = None, split_every: Any = None, **others: Any
@@ -348,6 +364,22 @@ class DataFrame(Rows):
     def to_parquet(self, path: Any, **options: Any) -> Any:
         """Write a folder with a file for each partition. docs/api.md lists the options."""
         return outputs.to_parquet(self._planned, path, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class _Locator:
+    frame: DataFrame
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
+        if not (_is_all(rows) or isinstance(rows, Series | Formula) or callable(rows)):
+            raise TypeError(f"{_NO_INDEX}, so loc takes only a boolean Series or : for the rows")
+        frame = self.frame.copy() if _is_all(rows) else self.frame[rows]
+        return frame if _is_all(columns) else frame[columns]
+
+
+def _is_all(key: Any) -> bool:
+    return isinstance(key, slice) and key == slice(None)
 
 
 def _as_schema(meta: Any) -> pa.Schema:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dgpuread.errors import UnsupportedError
 from dgpuread.frame import arguments, plan
+from dgpuread.frame.series import Series
 from dgpuread.ops.groupby import FUNCTIONS, Aggregate
 from dgpuread.ops.types import NUMBERS, family
 
@@ -36,7 +37,7 @@ def _aggregates(column: str, functions: Any, prefix: str) -> list[Aggregate]:
 def _of_every_column(function: str) -> Callable[..., DataFrame]:
     def method(self: GroupBy, *, numeric_only: bool = False, ddof: int = 1, **options: Any) -> DataFrame:
         names = numeric(self._frame, self._values) if numeric_only else self._values
-        return self._result([Aggregate(name, name, function, ddof) for name in names], **options)
+        return self._shaped(self._result([Aggregate(name, name, function, ddof) for name in names], **options))
 
     method.__name__ = function
     return method
@@ -51,7 +52,7 @@ class GroupBy:
     """A frame's rows in groups."""
 
     _frame: DataFrame
-    _keys: Sequence[str]
+    _keys: Mapping[str, str]  # the frame's columns, each with its name in the result
     _values: Sequence[str]
     _sort: bool
     _dropna: bool
@@ -69,10 +70,11 @@ class GroupBy:
     def _result(self, aggregates: Sequence[Aggregate], split_out: Any = None, split_every: Any = None) -> DataFrame:
         spread = arguments.spread(split_out, split_every)
         # A key that is aggregated too needs another name.
-        named = [replace(it, name=f"{it.name}_{it.function}") if it.name in self._keys else it for it in aggregates]
+        taken = self._keys.values()
+        named = [replace(it, name=f"{it.name}_{it.function}") if it.name in taken else it for it in aggregates]
         node = plan.Group((self._frame._view.plan,), tuple(self._keys), *spread, tuple(named), self._dropna)
         result = self._frame._of(node)
-        return result.sort_values(self._keys) if self._sort else result
+        return (result.sort_values(list(self._keys)) if self._sort else result).rename(columns=self._keys)
 
     def agg(self, arg: Any = None, *, split_out: Any = None, split_every: Any = None, **named: Any) -> DataFrame:
         """Takes `total=("qty", "sum")`, `{"qty": "sum"}`, `{"qty": ["min", "max"]}`, a function's name or a list."""
@@ -84,7 +86,8 @@ class GroupBy:
                 arg.items() if isinstance(arg, Mapping) else ((name, arg) for name in self._values)
             ):
                 aggregates += _aggregates(column, functions, self._prefix(column))
-        return self._result(aggregates, split_out, split_every)
+        result = self._result(aggregates, split_out, split_every)
+        return result if named or isinstance(arg, Mapping | list | tuple) else self._shaped(result)
 
     aggregate = agg
 
@@ -98,13 +101,35 @@ class GroupBy:
     def _prefix(self, column: str) -> str:
         return f"{column}_"
 
+    def _shaped(self, result: DataFrame) -> DataFrame:
+        return result
+
     def size(self, **options: Any) -> DataFrame:
         """The keys, and each group's number of rows as "size"."""
-        return self._result([Aggregate("size", None, "size")], **options)
+        return self._result([Aggregate("size", None, "size")], **options)._keyed()
 
     sum, mean, min, max, count, var, std, nunique = map(
         _of_every_column, ("sum", "mean", "min", "max", "count", "var", "std", "nunique")
     )
+
+
+def _is_column(key: Series, frame: DataFrame) -> bool:
+    return frame._view.columns.get(key.name) == frame._with(key)[1]
+
+
+def grouped(frame: DataFrame, by: Sequence[str | Series], sort: bool, dropna: bool) -> GroupBy:
+    """A Series is a key beside the frame's columns, even if it has the name of the one that it was computed from."""
+    keys: dict[str, str] = {}
+    source = frame
+    by = [key.name if isinstance(key, Series) and _is_column(key, frame) else key for key in by]
+    columns = frame[[key for key in by if not isinstance(key, Series)]].columns
+    for position, key in enumerate(by):
+        if isinstance(key, Series):
+            name = f"{key.name}_{position}" if key.name in (*keys.values(), *columns) else key.name
+            source, keys[f"{name}#key"] = source.assign(**{f"{name}#key": key}), name
+        else:
+            keys[key] = key
+    return GroupBy(source, keys, [name for name in frame.columns if name not in keys], sort, dropna)
 
 
 class SeriesGroupBy(GroupBy):
@@ -115,3 +140,6 @@ class SeriesGroupBy(GroupBy):
 
     def _prefix(self, column: str) -> str:
         return ""
+
+    def _shaped(self, result: DataFrame) -> DataFrame:
+        return result._keyed()

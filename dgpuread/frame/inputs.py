@@ -39,6 +39,9 @@ _DASK_ARGUMENTS = {
     "dataset": ((None,), "partitioning= says whether folder names are columns"),
     "read": ((None,), "pyarrow's reader is not what reads the files"),
 }
+_CONCAT_ARGUMENTS = dict.fromkeys(
+    ["ignore_index", "ignore_order", "ignore_unknown_divisions", "interleave_partitions"], (None, "")
+)
 
 
 def read_parquet(
@@ -121,12 +124,13 @@ def as_frame(value: Any) -> DataFrame:
     return _in_memory(_arrow_of_pandas(value) if in_pandas else value, None, None, None)
 
 
-def concat(frames: Iterable[Any], axis: int | str = 0, join: str = "outer", ignore_index: bool = True) -> Any:
+def concat(frames: Iterable[Any], axis: int | str = 0, join: str = "outer", **others: Any) -> Any:
     """The rows of frames, one after another, or with `axis=1` the columns of frames that have the same rows.
 
     Types widen to hold every frame's values. A column that some frames lack is null there, or with `join="inner"` is
     left out.
     """
+    arguments.refuse("concat", others, _CONCAT_ARGUMENTS)
     given = list(frames)
     if not given:
         raise ValueError("concat needs at least one frame")

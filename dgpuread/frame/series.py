@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import pyarrow as pa
 
+from dgpuread.frame import arguments
 from dgpuread.frame.collection import Lazy, Rows
 from dgpuread.frame.running import whole
 from dgpuread.frame.view import View
@@ -27,6 +28,14 @@ def _column(tables: Sequence[Table]) -> Column:
 
 def _value(tables: Sequence[Table]) -> Any:
     return _column(tables).to_arrow()[0].as_py()
+
+
+def _reduction(function: str) -> Callable[..., Scalar]:
+    def method(self: Series, **others: Any) -> Scalar:
+        return self._reduced(function, others)
+
+    method.__name__, method.__doc__ = function, f"The {function} of the values that are not null."
+    return method
 
 
 class _OneColumn(Operators, Lazy):
@@ -103,37 +112,28 @@ class Series(_OneColumn, Rows):
             raise TypeError("a Series has no index, and can be subscripted only by a boolean Series")
         return self.to_frame()[mask][self.name]
 
-    def _reduced(self, function: builtins.str, ddof: int = 1) -> Scalar:
-        return Scalar(self._view.reduced(function, ddof))
+    sum, mean, min, max, count = map(_reduction, ("sum", "mean", "min", "max", "count"))
 
-    def sum(self) -> Scalar:
-        return self._reduced("sum")
+    def var(self, ddof: int = 1, **others: Any) -> Scalar:
+        return self._reduced("var", others, ddof)
 
-    def mean(self) -> Scalar:
-        return self._reduced("mean")
+    def std(self, ddof: int = 1, **others: Any) -> Scalar:
+        return self._reduced("std", others, ddof)
 
-    def min(self) -> Scalar:
-        return self._reduced("min")
-
-    def max(self) -> Scalar:
-        return self._reduced("max")
-
-    def count(self) -> Scalar:
-        """How many values are not null."""
-        return self._reduced("count")
+    def nunique(self, dropna: bool = True, **others: Any) -> Scalar:
+        return (self if dropna else self.drop_duplicates())._reduced("nunique" if dropna else "size", others)
 
     @property
     def size(self) -> Scalar:
-        return self._reduced("size")
+        return self._reduced("size", {})
 
-    def var(self, ddof: int = 1) -> Scalar:
-        return self._reduced("var", ddof)
+    @property
+    def shape(self) -> tuple[Scalar]:
+        return (self.size,)
 
-    def std(self, ddof: int = 1) -> Scalar:
-        return self._reduced("std", ddof)
-
-    def nunique(self, dropna: bool = True) -> Scalar:
-        return self._reduced("nunique") if dropna else self.drop_duplicates().size
+    def _reduced(self, function: builtins.str, others: Mapping[builtins.str, Any], ddof: int = 1) -> Scalar:
+        arguments.refuse(function, others, arguments.OF_REDUCTIONS)
+        return Scalar(self._view.reduced(function, ddof))
 
     def any(self) -> Scalar:
         return self.astype("bool").max().fillna(False)

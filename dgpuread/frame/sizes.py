@@ -71,7 +71,7 @@ class Size:
         count = 1.0
         for key in keys:
             if count < self.rows:
-                count *= self.columns[key].distinct()
+                count *= max(1, self.columns[key].distinct())
         return min(count, self.rows)
 
 

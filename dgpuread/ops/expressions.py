@@ -209,6 +209,7 @@ class Operators:
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_binary, COMPARISONS)
     eq, ne, lt, le, gt, ge = map(_binary, COMPARISONS)
     __add__, __sub__, __mul__, __truediv__, __floordiv__, __mod__, __pow__ = map(_binary, ARITHMETIC)
+    add, sub, mul, div, floordiv, mod, pow = map(_binary, ARITHMETIC)
     __radd__, __rsub__, __rmul__, __rtruediv__, __rfloordiv__, __rmod__, __rpow__ = (
         _binary(op, reflected=True) for op in ARITHMETIC
     )
@@ -250,6 +251,11 @@ class Operators:
         """The value where `cond` is true, and `other` where it is false or null."""
         return self._apply("where", self, cond, other)
 
+    def clip(self, lower: Any = None, upper: Any = None) -> Self:
+        """`lower` in place of the values below it, and `upper` in place of those above it."""
+        result = self if lower is None else self.where(~self.lt(lower).fillna(False), lower)
+        return result if upper is None else result.where(~result.gt(upper).fillna(False), upper)
+
     def astype(self, dtype: Any) -> Self:
         """Convert to an Arrow, NumPy or pandas type. As in pandas, only NumPy's integer types drop fractions."""
         if dtype == "category":
@@ -276,8 +282,13 @@ class Operators:
 Holder = TypeVar("Holder", bound=Operators)
 
 
+class _Accessor:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"dgpuread's .dt and .str have no {name!r}; to_dask_dataframe() gives a column that may")
+
+
 @dataclass(frozen=True, eq=False)
-class Dates(Generic[Holder]):
+class Dates(_Accessor, Generic[Holder]):
     """Parts of a date, or of a timestamp in its own zone."""
 
     _of: Holder
@@ -296,7 +307,7 @@ class Dates(Generic[Holder]):
 
 
 @dataclass(frozen=True, eq=False)
-class Strings(Generic[Holder]):
+class Strings(_Accessor, Generic[Holder]):
     """Methods of string and binary columns."""
 
     _of: Holder
@@ -311,8 +322,10 @@ class Strings(Generic[Holder]):
     def endswith(self, pat: str | bytes | tuple[str, ...], na: bool | None = None) -> Holder:
         return self._matches("endswith", pat, na)
 
-    def contains(self, pat: str | bytes, *, na: bool | None = None, regex: bool = True) -> Holder:
+    def contains(self, pat: str | bytes, case: bool = True, *, na: bool | None = None, regex: bool = True) -> Holder:
         """Whether each value holds the text `pat`. One that pandas would take as a regular expression is refused."""
+        if not case:
+            raise UnsupportedError("contains does not support case=False; to_dask_dataframe() gives a column that does")
         if regex and set(pat.decode("latin-1") if isinstance(pat, bytes) else pat) & set(r".^$*+?{}[]\|()"):
             raise UnsupportedError(f"regular expressions are not supported; regex=False looks for {pat!r} as it is")
         return self._matches("contains", pat, na)

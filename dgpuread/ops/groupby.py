@@ -193,8 +193,3 @@ def _count_distinct(groups: Groups, column: AnyColumn) -> AnyColumn:
 @or_on_cpu(lambda table, plan, partials, last: plan._step(table, partials, last))
 def _run(table: Table, plan: GroupBy, partials: bool, last: bool) -> Table:
     return plan._step(table, partials, last)
-
-
-def group_by(table: Table, keys: Sequence[str], aggregates: Sequence[Aggregate], dropna: bool = True) -> Table:
-    """The keys and aggregates of each group. `dropna` leaves out the rows in which any key is null."""
-    return GroupBy(table.schema, keys, aggregates, dropna).apply(table)

@@ -41,7 +41,7 @@ _OPS: dict[type, str] = {
     ast.USub: "neg",
 }
 _METHODS: dict[type, tuple[str, ...]] = {
-    Formula: ("abs", "astype", "between", "fillna", "isin", "isna", "isnull", "notna", "notnull", "where"),
+    Formula: ("abs", "astype", "between", "clip", "fillna", "isin", "isna", "isnull", "notna", "notnull", "where"),
     Strings: ("contains", "endswith", "len", "startswith"),
 }
 _PROPERTIES: dict[type, tuple[str, ...]] = {Formula: ("dt", "str"), Dates: ("year", "month", "day")}

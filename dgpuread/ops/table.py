@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -65,6 +65,10 @@ class Column:
 
     def to_arrow(self) -> pa.ChunkedArray:
         return _moved(self.data, "cpu")
+
+    def to_pandas(self) -> Any:
+        """A pandas Series with an Arrow dtype and a default index."""
+        return Table.from_columns({self.name: self.data}).to_pandas()[self.name]
 
     def to_numpy(self) -> Any:
         """A NumPy array, with lists of equal length as a matrix. What is no array of numbers converts as in pyarrow."""
@@ -179,6 +183,11 @@ class Table:
 
     def __getitem__(self, name: str) -> Column:
         return Column(name, self.columns[field_index(self.schema, name)])
+
+    if not TYPE_CHECKING:  # or no misspelt attribute would be reported
+
+        def __getattr__(self, name):
+            raise AttributeError(f"a Table has no {name!r}; to_pandas() and to_arrow() give tables with more methods")
 
     @property
     def column_names(self) -> list[str]:

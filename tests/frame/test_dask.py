@@ -59,6 +59,14 @@ def test_a_token_follows_the_files_and_the_query(tmp_path, cpu_df):
     assert len({tokenize(cpu_df.id + n) for n in (1, 1, 1.0, 2)}) == 3
 
 
+def test_dask_tokenizes_a_graph_without_reading_its_tables(sales, monkeypatch):
+    frame = dgr.from_arrow(sales, 2, device="cpu")
+    monkeypatch.delattr(dgr.Table, "__dask_tokenize__")
+    monkeypatch.setattr(dgr.Table, "__reduce__", lambda table: pytest.fail("a table was read"))
+    tokens = [dask.tokenize.tokenize(frame[frame.id > limit].__dask_graph__()) for limit in (1, 1, 2)]
+    assert tokens[0] == tokens[1] != tokens[2]
+
+
 def test_tasks_have_readable_names(cpu_df):
     result = cpu_df.merge(cpu_df[["id"]], broadcast=False).groupby("shop").size()
     assert {"read-parquet", "hot-keys", "split-shuffle", "shuffle-merge-aggregate"} <= set(task_names(result))

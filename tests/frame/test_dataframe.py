@@ -16,6 +16,8 @@ from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_table
 SAME_AS_PANDAS = {
     "mask": lambda d: d[(d.qty > 3) & ~d.item.isin(["fig"]) | d.shop.isna()],
     "two masks of one frame": lambda d: (lambda kept: kept[kept.shop != 2])(d[d.qty.between(2, 8)]),
+    "loc": lambda d: d.loc[d.qty > 3, ["id", "item"]].loc[:, "item"],
+    "clip and named operators": lambda d: d.assign(q=d.qty.clip(2, 7).mul(d.id).sub(1)),
     "query": lambda d: d.query("qty > 3 and shop != 2"),
     "assign": lambda d: d.assign(a=d.qty * 2 + d.id, b=lambda e: e.a - 1, qty=d.qty.fillna(0), one=1),
     "dates and text": lambda d: d.assign(y=d.day.dt.year, n=d.item.str.len(), ap=d.item.str.startswith("ap")),
@@ -43,7 +45,8 @@ def test_the_same_code_gives_what_pandas_gives(df, pdf, case):
 
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_frame_has_the_schema_and_values_that_pyarrow_reads(tmp_path, device, fuse):
-    pq.write_table(random_table(FLAT_TYPES + NESTED_TYPES, 30), tmp_path / "a.parquet", row_group_size=10)
+    kinds = [kind for kind in FLAT_TYPES + NESTED_TYPES if not pa.types.is_fixed_size_list(kind)]  # pyarrow 25 cannot
+    pq.write_table(random_table(kinds, 30), tmp_path / "a.parquet", row_group_size=10)
     frame = dgr.read_parquet(tmp_path, blocksize=1, device=device, fuse=fuse)
     table = frame.compute()
     assert (frame.npartitions, table.device, frame.schema) == (3, device, table.schema)
@@ -76,7 +79,8 @@ def test_more_reductions(cpu_df, pdf):
     assert df.shop.nunique(dropna=False).compute() == 8
     assert df.weight.std(ddof=0).compute() == pytest.approx(pdf.weight.std(ddof=0))
     assert ((df.qty > 8).any().compute(), (df.qty > 8).all().compute()) == (True, False)
-    assert df.day.min().compute() == pdf.day.min()
+    assert df.day.min(skipna=True, split_every=2).compute() == pdf.day.min()
+    assert df.qty.head(3).to_pandas().equals(pdf.qty.head(3))
     assert df.isna().sum().to_arrow().to_pylist() == [pdf.isna().sum().to_dict()]
     assert df.sum(numeric_only=True).columns == ["id", "shop", "qty", "weight", "price"]
     assert len(df[["qty"]].sum()) == 1
@@ -203,7 +207,13 @@ def test_column_names_may_be_anything():
     ("call", "error", "words"),
     [
         (lambda d: d["nope"], dgr.SchemaError, "no column is named 'nope'"),
-        (lambda d: d.nope, AttributeError, "no attribute 'nope'"),
+        (lambda d: d.nope, AttributeError, "has no 'nope'"),
+        (lambda d: d.item.str.upper(), AttributeError, r"to_dask_dataframe\(\)"),
+        (lambda d: d * 2, TypeError, r"to_dask_dataframe\(\)"),
+        (lambda d: d.head().describe(), AttributeError, r"to_pandas\(\)"),
+        (lambda d: d.qty.sum(skipna=False), TypeError, "skipna"),
+        (lambda d: d.sum(axis=1), TypeError, "axis"),
+        (lambda d: d.loc[3], TypeError, "no index"),
         (lambda d: d.set_index("id"), AttributeError, r"to_dask_dataframe\(\)"),
         (lambda d: d.id.cumsum(), AttributeError, r"to_dask_dataframe\(\)"),
         (lambda d: d.groupby("id").first(), AttributeError, r"to_dask_dataframe\(\)"),

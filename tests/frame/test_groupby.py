@@ -43,10 +43,37 @@ def test_each_way_of_naming_aggregates_gives_the_keys_as_columns(cpu_df, pdf, ca
     assert_like_pandas(case(cpu_df).reset_index(), case(pdf).reset_index())
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: d.groupby(d.id > 100, sort=True).agg(total=("id", "sum")),
+        lambda d: d.id.groupby(d.id % 3, sort=True).sum().rename("total"),
+        lambda d: d.groupby([d.shop, d.day.dt.year], sort=True).agg(last=("day", "max")),
+    ],
+)
+def test_a_computed_key_leaves_the_column_of_its_name_alone(cpu_df, sales, case):
+    expected = case(sales.to_pandas(types_mapper={pa.date32(): pd.ArrowDtype(pa.date32())}.get))
+    assert_like_pandas(case(cpu_df).reset_index(), expected.reset_index())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: d.groupby("item", sort=True).size().reset_index(name="n"),
+        lambda d: d.groupby("item").id.sum().nlargest(2).rename("total").reset_index(),
+        lambda d: d.groupby("item").id.agg("sum").sort_values(ascending=False).to_frame("total").reset_index(),
+        lambda d: d.item.value_counts().sort_index().reset_index(),
+    ],
+)
+def test_one_aggregate_takes_the_calls_of_a_pandas_series(cpu_df, pdf, case):
+    assert_like_pandas(case(cpu_df), case(pdf))
+
+
 def test_results_that_pandas_would_name_by_an_index_get_flat_names(cpu_df):
     groups = cpu_df.groupby("shop")
     assert groups.agg({"qty": ["min", "max"], "shop": "count"}).columns == ["shop", "qty_min", "qty_max", "shop_count"]
     assert groups.size().columns == ["shop", "size"]
+    assert cpu_df.groupby([cpu_df.day.dt.year, cpu_df.day.dt.month]).day.max().columns == ["day", "day_1", "day_max"]
 
 
 def test_few_groups_reduce_in_a_tree_and_many_go_through_a_shuffle(tmp_path):
@@ -64,3 +91,10 @@ def test_duplicates_are_found_through_a_shuffle(df, pdf):
     for keep in ("first", "last"):
         result = df.drop_duplicates(["shop", "qty"], keep, split_out=3)
         assert_like_pandas(result, pdf.drop_duplicates(["shop", "qty"], keep=keep), ordered=False)
+
+
+def test_keys_of_which_the_footers_know_nothing_can_be_grouped_by(cpu_df, sales, tmp_path):
+    empty = dgr.read_parquet(write_parts(sales[:0], tmp_path, 1), device="cpu")[["id"]]
+    unknown = cpu_df[["qty"]].map_partitions(lambda table: pa.table({"n": table["qty"]}), meta={"n": "int64"})
+    merged = empty.merge(unknown, "right", left_on="id", right_on="n")
+    assert merged.groupby(["id", "n"]).size().npartitions == 1

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from dgpuread.frame import graph
+from dgpuread.frame import graph, lower
 from dgpuread.ops.join_plan import HOWS
 from tests.frame.helpers import assert_like_pandas, plan_of, task_names, write_parts
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table
@@ -135,6 +135,23 @@ def test_the_small_sides_keys_prune_the_other_sides_scan(df, tmp_path, device, h
     table = result.compute()
     assert sorted(table["number"].to_arrow().to_pylist()) == [70, 75]
     assert table.scan_stats.row_groups_skipped == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "parts"),
+    [
+        ([0, 9999], {}, ["Bloom"]),
+        (range(100), {}, [">="]),
+        (range(0, 10_000, 100), {}, []),
+        (range(0, 10_000, 100), {"steps": 2}, [">=", "Bloom"]),
+    ],
+)
+def test_a_scan_that_is_probed_at_once_gets_only_what_may_skip_pages(tmp_path, monkeypatch, keys, options, parts):
+    predicates, read_piece = [], lower.read_piece
+    monkeypatch.setattr(lower, "read_piece", lambda *call: predicates.append(str(call[2])) or read_piece(*call))
+    large = dgr.read_parquet(write_parts(pa.table({"k": range(10_000)}), tmp_path, 2), device="cpu", **options)
+    assert len(large.merge(pa.table({"k": keys}))) == len(keys)
+    assert [part for part in (">=", "Bloom") if part in predicates[0]] == parts
 
 
 @pytest.mark.parametrize("how", ["left", "outer", "leftanti"])

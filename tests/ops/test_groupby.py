@@ -12,13 +12,17 @@ import pytest
 from dgpuread.errors import SchemaError
 from dgpuread.ops.concat import concat
 from dgpuread.ops.gather import slice_rows
-from dgpuread.ops.groupby import FUNCTIONS, Aggregate, GroupBy, group_by
+from dgpuread.ops.groupby import FUNCTIONS, Aggregate, GroupBy
 from dgpuread.ops.partition import partition
 from dgpuread.ops.table import Table
 from tests.support import FLAT_TYPES, assert_same, random_array
 
 NAN = float("nan")
 NUMBERS = [k for k in FLAT_TYPES if pa.types.is_integer(k) or pa.types.is_floating(k) or pa.types.is_decimal(k)]
+
+
+def group_by(table, keys, aggregates, dropna=True):
+    return GroupBy(table.schema, keys, aggregates, dropna).apply(table)
 
 
 def of_x(*functions):
