@@ -169,7 +169,7 @@ def open_sources(source: Any, storage_options: Mapping[str, Any] | None = None, 
         return "local" if filesystem is None and "://" not in item else "remote"
 
     listing = Listing()
-    items = [os.fsdecode(item) if _is_path(item) else item for item in items]
+    items = [os.fsdecode(item) if type(item) is not str and _is_path(item) else item for item in items]
     for name, group in itertools.groupby(items, kind):
         if name == "local":
             list_local(list(group), listing)

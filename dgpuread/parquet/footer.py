@@ -28,11 +28,12 @@ def _table(*columns: str) -> np.dtype:
 
 FILE = _table("schema", "first_row_group", "row_groups", "num_rows", "footer_start")
 ROW_GROUP = _table("file", "num_rows", "first_chunk")
-CHUNK = _table("row_group", "start", "size", "uncompressed", "values", "codec", "entry_at", "entry_size")
+CHUNK = _table("entry_at", "entry_size", "codec", "values", "uncompressed", "size", "start", "row_group")
 _EXTRA_RANGES = ("dictionary", "offset_index", "column_index", "bloom")
 EXTRAS = _table(*(f"{name}_{part}" for name in _EXTRA_RANGES for part in ("start", "size")))
 
 # What every read needs of a chunk. The rest is parsed from its entry when it is asked for.
+# Its table becomes the CHUNKs in place, once the last two columns have been rewritten.
 _CHUNK: Field = {3: {4: "codec", 5: "values", 6: "uncompressed", 7: "size", 9: "data_page", 11: "dictionary_page"}}
 _FOOTER = Message(
     "the footer",
@@ -197,8 +198,8 @@ def parse_footers(
     before = np.concatenate([[0], np.cumsum(groups["num_rows"])])
     files["num_rows"] = before[files["first_row_group"] + files["row_groups"]] - before[files["first_row_group"]]
 
-    footers = Footers(data, names, schemas, files, row_groups, np.empty(len(tables["chunks"]), CHUNK))
-    _fill_chunks(footers, tables["chunks"], leaves)
+    footers = Footers(data, names, schemas, files, row_groups, tables["chunks"].view(CHUNK))
+    _settle_chunks(footers, tables["chunks"], leaves)
     return footers
 
 
@@ -206,17 +207,15 @@ def _outside(values: np.ndarray, limit: int) -> np.ndarray:
     return values.view(np.uint64) > limit  # a negative number is then a very large one
 
 
-def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> None:
+def _settle_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> None:
     chunks, groups = footers.chunks, footers.row_groups
-    chunks["row_group"] = np.repeat(np.arange(len(groups)), per_group)
-    for column in ("uncompressed", "values", "codec", "entry_at", "entry_size"):
-        chunks[column] = found[column]
-    rows = np.repeat(groups["num_rows"], per_group)
-    has_rows = rows > 0
     # Writers say "no dictionary" with 0, and some leave out a dictionary's offset and give it as the first data page's.
     dictionary, first_data = found["dictionary_page"], found["data_page"]
     start = np.where((dictionary > 0) & (dictionary < first_data), dictionary, first_data)
-    size, room = found["size"].copy(), np.repeat(footers.files["footer_start"][groups["file"]], per_group) - start
+    chunks["start"], chunks["row_group"] = start, np.repeat(np.arange(len(groups)), per_group)
+    rows = np.repeat(groups["num_rows"], per_group)
+    has_rows = rows > 0
+    size, room = found["size"], np.repeat(footers.files["footer_start"][groups["file"]], per_group) - start
     faults = {
         "lies outside the file's data": (start < len(MAGIC)) | (size <= 0) | (size > room),
         "claims fewer values than rows": found["values"] < rows,
@@ -236,8 +235,7 @@ def _fill_chunks(footers: Footers, found: np.ndarray, per_group: np.ndarray) -> 
     if short.any():
         padding = DICTIONARY_HEADER_BYTES * np.repeat(short[footers.files["schema"][groups["file"]]], per_group)
         gap = np.roll(start, -1) - start
-        size = np.minimum(size + padding, np.where((gap >= size) & (gap < room), gap, room))
-    chunks["start"], chunks["size"] = start, size
+        chunks["size"] = np.minimum(size + padding, np.where((gap >= size) & (gap < room), gap, room))
     if not groups["num_rows"].all():
         for column in ("start", "size", "uncompressed", "values", "codec"):
             chunks[column][~has_rows] = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dgpuread.io.sources import RANGE
 from dgpuread.scan.extent import Extent, Stored
 from dgpuread.scan.pages import PageMap
 from dgpuread.scan.pipeline import CHUNK
@@ -26,15 +27,15 @@ class Plan:
 
 
 def whole_chunks(extent: Extent, stored: Stored) -> Plan:
-    (slots, leaves), found = stored.chunks.shape, extent.footers.chunks.take(stored.chunks.reshape(-1))
-    chunks = np.empty(len(found), CHUNK)
-    chunks["file"] = files = np.repeat(extent.files[stored.slots], leaves)
-    chunks["leaf"] = np.tile(np.arange(leaves), slots)
-    chunks["rows"] = np.repeat(extent.stops[stored.slots] - extent.starts[stored.slots], leaves)
-    chunks["partial"], chunks["ranges"] = False, 1
+    grid, spans = np.zeros(stored.chunks.shape, CHUNK), np.empty(stored.chunks.shape, RANGE)
+    grid["file"] = spans["source"] = extent.files[stored.slots, None]
+    grid["leaf"], grid["ranges"] = np.arange(len(stored.leaves)), 1
+    grid["rows"] = (extent.stops - extent.starts)[stored.slots, None]
+    found = extent.footers.chunks
     for name in ("codec", "values", "uncompressed"):
-        chunks[name] = found[name]
-    ranges = byte_ranges(files, found["start"], found["size"])
+        grid[name] = found[name][stored.chunks]
+    spans["offset"], spans["size"] = found["start"][stored.chunks], found["size"][stored.chunks]
+    chunks, ranges = grid.reshape(-1), spans.reshape(-1)
     return Plan(stored, chunks, ranges, [extent.rows_in(stored.slots)] * len(stored.nodes), np.empty((3, 0), np.int64))
 
 
