@@ -9,7 +9,7 @@ import pyarrow as pa
 from dgpuread.parquet.format import Codec, Encoding, Physical
 from tests.format import compact, encoders, writer
 from tests.format.writer import Chunk, compress, parquet_file, split_footer, take_apart, with_footer, written
-from tests.support import random_array
+from tests.support import random_array, random_table
 
 _TEXT, _LISTS = pa.binary(), pa.list_(pa.struct([("a", pa.int16()), ("b", pa.list_(pa.binary()))]))
 _COLUMNS = {
@@ -58,6 +58,13 @@ def _indexed():
     table = pa.table({"key": range(300), "text": [f"{i:04}" for i in range(300)], "lists": random_array(_LISTS, 300)})
     options = {"write_page_index": True, "bloom_filter_options": {"key": {"ndv": 100}, "text": {"ndv": 100}}}
     return written(table, row_group_size=150, max_rows_per_page=40, **options)
+
+
+@functools.cache
+def _wide(codec, version, indexed):
+    table = random_table([pa.int64(), _TEXT, pa.dictionary(pa.int32(), _TEXT), _LISTS, pa.bool_()], 120)
+    layout = {"row_group_size": 80, "max_rows_per_page": 20, "write_statistics": False, "write_page_index": indexed}
+    return written(table, compression=codec, data_page_version=version, **layout)
 
 
 def _damage_bytes(data, rng):
@@ -141,7 +148,7 @@ def _pages(file, kind, rng):
     return parquet_file([], *row_groups, footer=footer)
 
 
-KINDS = ["footer", "index", "header", "body", "stream", "anywhere"]
+KINDS = ["footer", "index", "header", "body", "stream", "anywhere", "wide"]
 
 
 def case(kind, number):
@@ -150,6 +157,10 @@ def case(kind, number):
     if kind == "index":
         filters = rng.choice([[("key", "==", 170)], [("text", "in", ["0007", "x"])], [("key", ">", 280)]])
         return _pruning_metadata(rng), {"filters": filters}
+    if kind == "wide":  # sound pages share a batch with the damaged one, and some are left out
+        file = _wide(rng.choice(["none", "snappy", "lz4"]), rng.choice(["1.0", "2.0"]), rng.random() < 0.5)
+        options = [{}, {"skip_rows": 45, "nrows": 10}, {"filters": [("c1", "==", b"a")], "steps": 2}]
+        return _in_place(file, 0, len(split_footer(file)[0]), rng), rng.choice(options)
     file = rng.choice(originals())
     if kind == "anywhere":
         return _in_place(file, 0, len(split_footer(file)[0]), rng), {}
