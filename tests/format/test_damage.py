@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dgpuread as dgr
@@ -114,6 +115,16 @@ def test_no_damaged_page_spoils_the_next_read():
         with pytest.raises(dgr.CorruptFileError):
             dgr.read_table(file, device="gpu")
         assert_holds(SOUND, "gpu", [1, 2])
+
+
+@pytest.mark.parametrize("codec", ["snappy", "none"])
+def test_an_error_names_the_damaged_column_and_no_other(device, tmp_path, codec):
+    table = pa.table({"a": range(5000), "b": [[1]] * 5000, "c": range(5000)})
+    file = bytearray(written(table, use_dictionary=False, write_statistics=False, compression=codec))
+    chunk = pq.read_metadata(pa.BufferReader(file)).row_group(0).column(2)
+    at = chunk.data_page_offset + (500 if codec == "snappy" else 22)  # a tag, or the length of the levels
+    file[at : at + 50] = b"\xff" * 50
+    assert_refused(file, device, tmp_path, dgr.CorruptFileError, "column 'c'")
 
 
 def test_an_unknown_encoding_is_an_error(device, tmp_path):
