@@ -4,6 +4,7 @@ All work goes on the calling thread's default stream, inside `finishing()`.
 """
 
 from dgpuread.cuda import nvcomp
+from dgpuread.cuda.blocks import release_unused
 from dgpuread.cuda.driver import device_info, finishing, synchronize, unavailable_reason
 from dgpuread.cuda.kernels import Module, blocks_for
 from dgpuread.cuda.memory import Buffer, budget, copy, empty, fill, zeros
@@ -26,6 +27,7 @@ __all__ = [
     "nvcomp",
     "pinned_empty",
     "prefix_sum",
+    "release_unused",
     "synchronize",
     "traced",
     "unavailable_reason",

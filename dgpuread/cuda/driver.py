@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +35,7 @@ _KEEP_THE_GIL = frozenset(
         "cuLaunchKernel",
         "cuMemAllocFromPoolAsync",
         "cuMemFreeAsync",
+        "cuMemPoolGetAttribute",
         "cuMemcpyDtoDAsync_v2",
         "cuMemcpyDtoHAsync_v2",
         "cuMemcpyHtoDAsync_v2",
@@ -53,11 +56,16 @@ class DeviceInfo:
 
 
 class _ThreadState(threading.local):
-    depth = 0  # of nested `finishing` blocks
-    waits = 0  # how often this thread has waited for its stream
+    def __init__(self) -> None:
+        self.depth = 0  # of nested `finishing` blocks
+        self.waits = 0  # how often this thread has waited for its stream
+        self.kept: list[object] = []  # until its next wait
 
 
 thread = _ThreadState()
+_busy: dict[int, list[object]] = {}  # what is kept by each thread that is inside `finishing`
+_collector = {"phase": "stop"}
+gc.callbacks.append(lambda phase, _, state=_collector: state.update(phase=phase))  # type: ignore[misc]
 
 
 @functools.cache
@@ -114,6 +122,8 @@ def unavailable_reason() -> str | None:
 @functools.cache
 def device_info() -> DeviceInfo:
     """Facts about this process's GPU. Makes no context."""
+    # Streams that share one of the driver's queues, 8 by default, wait for each other's kernels.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     call("cuInit", 0)
     device = query("cuDeviceGet", 0, kind=c_int)
     name = ctypes.create_string_buffer(256)
@@ -150,6 +160,20 @@ def synchronize() -> None:
     """Wait for this thread's stream, and for no other."""
     call("cuStreamSynchronize", STREAM)
     thread.waits += 1
+    thread.kept.clear()
+
+
+def keep_until_idle(value: object) -> None:
+    """Hold `value` until every stream that may be using it has been waited for.
+
+    A thread at work drops only what it has used itself. The garbage collector, or a profiler that holds another
+    thread's frame as Dask's does, may drop what any thread has just used.
+    """
+    if thread.depth and _collector["phase"] == "stop":
+        thread.kept.append(value)
+    else:
+        for kept in [*_busy.values()]:
+            kept.append(value)
 
 
 @contextmanager
@@ -159,10 +183,15 @@ def finishing() -> Iterator[None]:
     After it any thread may use or drop what the block read or wrote. Only the outermost block waits.
     """
     bind()
+    _busy[threading.get_ident()] = thread.kept
     thread.depth += 1
     try:
         yield
     finally:
         thread.depth -= 1
         if not thread.depth:
-            synchronize()
+            try:
+                synchronize()
+            finally:
+                del _busy[threading.get_ident()]
+                thread.kept.clear()

@@ -1,28 +1,21 @@
-"""Device memory: buffers from a stream-ordered pool, counted against a budget.
+"""Device memory: buffers, counted against a budget.
 
-A buffer is allocated on the calling thread's stream and freed on the stream of the thread that drops it last. So it
-may pass to another thread only once the work on it has finished, or with an event that orders the two streams.
+A buffer is allocated on the calling thread's stream, so it may pass to another thread only once the work on it has
+finished, or with an event that orders the two streams. Any thread may drop it at any time.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from ctypes import byref, c_uint64
 
-from dgpuread.cuda import driver
+from dgpuread.cuda import blocks, driver
 from dgpuread.errors import OutOfMemoryError
 
-# With DGPUREAD_POOL=0 each buffer is a cuMemAlloc of its exact size, so that compute-sanitizer sees every overrun.
-POOLED = os.environ.get("DGPUREAD_POOL") != "0"
-
-_PINNED_ALLOCATION, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4
+SPARE_SHARE, SPARE_BYTES = 0.1, 256 << 20  # beyond the peak, which free blocks may take up
 
 
 class Budget:
@@ -43,6 +36,10 @@ class Budget:
 
     def _room(self) -> int:
         return max(0, (self.limit or driver.device_info().memory) - self.in_use)
+
+    def ceiling(self) -> int:
+        """What buffers and free blocks together should stay below."""
+        return min(self.limit or sys.maxsize, int(self.peak * (1 + SPARE_SHARE)) + SPARE_BYTES)
 
     @contextmanager
     def allowing(self, nbytes: int) -> Iterator[None]:
@@ -93,10 +90,10 @@ class Buffer:
 
 
 class _Allocation:
-    __slots__ = ("charged", "nbytes", "ptr")
+    __slots__ = ("block", "charged", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        self.ptr = 0
+        self.block: tuple[int, int] | None = None
         self.nbytes = nbytes
         self.charged: list[Budget] = []
 
@@ -108,31 +105,8 @@ class _Allocation:
         if exiting():
             return
         self.refund()
-        if not self.ptr:
-            return
-        driver.bind()
-        if POOLED:
-            driver.call("cuMemFreeAsync", self.ptr, driver.STREAM)
-        else:
-            driver.call("cuStreamSynchronize", driver.STREAM)
-            driver.call("cuMemFree_v2", self.ptr)
-
-
-@functools.cache
-def _pool() -> int:
-    """A pool that keeps what is freed, since memory fresh from the driver costs milliseconds per gigabyte."""
-    properties = (ctypes.c_int * 22)(_PINNED_ALLOCATION, 0, _ON_DEVICE, 0)  # CUmemPoolProps
-    pool = driver.query("cuMemPoolCreate", properties)
-    driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(2**64 - 1)))
-    return pool
-
-
-@driver.finishing()
-def release_unused() -> None:
-    """Give the pool's free memory back to the driver, for other libraries and processes."""
-    if POOLED:
-        driver.synchronize()
-        driver.call("cuMemPoolTrimTo", _pool(), 0)
+        if self.block:
+            blocks.give_back(*self.block)
 
 
 def empty(nbytes: int) -> Buffer:
@@ -142,20 +116,16 @@ def empty(nbytes: int) -> Buffer:
         raise ValueError(f"cannot allocate {nbytes} bytes")
     if not nbytes:
         return Buffer(0, 0)
-    driver.bind()
     allocation = _Allocation(nbytes)
     try:
         for payer in (*_allowances.get(), budget):
             payer.change(nbytes)
             allocation.charged.append(payer)
-        if POOLED:
-            allocation.ptr = driver.query("cuMemAllocFromPoolAsync", nbytes, _pool(), driver.STREAM)
-        else:
-            allocation.ptr = driver.query("cuMemAlloc_v2", nbytes)
+        allocation.block = blocks.take(nbytes, budget.ceiling())
     except OutOfMemoryError:
         allocation.refund()
         raise payer.exhausted(nbytes) from None
-    return Buffer(allocation.ptr, nbytes, allocation)
+    return Buffer(allocation.block[0], nbytes, allocation)
 
 
 def fill(buffer: Buffer, byte: int) -> Buffer:

@@ -15,9 +15,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dgpuread.cuda import driver
+from dgpuread.cuda.kernels import Module, blocks_for
 from dgpuread.cuda.memory import Buffer, empty
 
+KERNELS = Module("cuda/transfer.cu")
 ARENA_BYTES = 2 << 20
+BY_KERNEL = ARENA_BYTES  # up to this size, since the copy engine would first finish the file bytes that it has queued
 _PORTABLE = 1
 
 
@@ -78,7 +81,12 @@ def upload(array: np.ndarray, target: Buffer | None = None) -> Buffer:
         piece = data[done : done + ARENA_BYTES]
         start = arena.take(len(piece))
         arena.bytes[start : start + len(piece)] = piece
-        driver.call("cuMemcpyHtoDAsync_v2", destination + done, arena.address + start, len(piece), driver.STREAM)
+        if len(data) <= BY_KERNEL:
+            threads = KERNELS.constant("THREADS")
+            grid = blocks_for(len(data), threads * KERNELS.constant("THREAD_BYTES"))
+            KERNELS.launch("copy_from_host", grid, threads, arena.address + start, destination, len(data))
+        else:
+            driver.call("cuMemcpyHtoDAsync_v2", destination + done, arena.address + start, len(piece), driver.STREAM)
     return target
 
 

@@ -82,6 +82,7 @@ def install():
     sys.meta_path.insert(0, _OnImport())
     if not os.environ.get(SWITCH):
         os.environ[SWITCH] = "1"
+        os.environ.setdefault("DGPUREAD_POOL", "driver")
         inherited = filter(None, [os.environ.get("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "site"), str(ROOT), *inherited])
 

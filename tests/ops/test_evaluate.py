@@ -376,6 +376,7 @@ def test_expressions_of_one_shape_share_one_launch_and_one_wait(rows, monkeypatc
             results = evaluate(table, [col("first column") + number, col("first column") > number])
             assert cuda.driver.thread.waits == waits + 1
         assert dgr.Column("", results[0]).to_arrow() == pc.add(data["first column"], number)
+    launches = [module for module in launches if module is not cuda.transfer.KERNELS]
     assert launches == [launches[0]] * 2
     assert "123456" not in launches[0].source
     assert "first column" not in launches[0].source

@@ -1,0 +1,83 @@
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+from dgpuread import cuda
+from dgpuread.cuda import blocks
+
+
+@pytest.fixture
+def cache(monkeypatch):
+    if not blocks.POOLED:
+        pytest.skip("needs the memory pool")
+    gc.collect()
+    cuda.release_unused()
+    monkeypatch.setattr(blocks, "CACHED", True)
+    yield
+    cuda.release_unused()
+
+
+def on_another_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+@cuda.finishing()
+def address_of_new(nbytes):
+    return cuda.fill(cuda.empty(nbytes), 0).ptr
+
+
+def test_a_block_is_reused_for_a_size_close_to_its_own(cache):
+    first = address_of_new(1_000_000)
+    assert on_another_thread(lambda: address_of_new(950_000)) == first
+    assert address_of_new(500_000) != first
+
+
+def drop_at_work(holder):
+    holder.clear()
+
+
+def drop_as_a_profiler_would(holder):
+    on_another_thread(holder.clear)
+
+
+def drop_in_another_workers_collection(holder):
+    cycle = [holder.pop()]
+    cycle.append(cycle)
+    del cycle
+    on_another_thread(cuda.finishing()(gc.collect))
+
+
+@pytest.mark.parametrize("drop", [drop_at_work, drop_as_a_profiler_would, drop_in_another_workers_collection])
+def test_memory_that_a_stream_may_be_using_is_not_reused_whoever_drops_it(cache, drop):
+    with cuda.finishing():
+        holder = [cuda.fill(cuda.empty(4096), 7)]
+        address, copy = holder[0].ptr, cuda.copy(holder[0])
+        drop(holder)
+        assert on_another_thread(lambda: address_of_new(4096)) != address
+        assert (cuda.download(copy) == 7).all()
+        assert cuda.empty(4096).ptr == address
+
+
+def test_free_blocks_give_way_to_new_ones_under_a_budget(cache, memory_limit):
+    blocks.highest_use()
+    address_of_new(1)
+    before = blocks.highest_use()
+    memory_limit(20 << 20)
+    for mebibytes in (1, 2, 3, 5, 8, 12, 16):
+        address_of_new(mebibytes << 20)
+    assert 16 << 20 <= blocks.highest_use() - before <= 20 << 20
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 2049, 3 << 20])
+@pytest.mark.parametrize("start", [0, 3])
+def test_an_upload_fills_its_place_and_no_more(gpu, size, start):
+    data = np.random.default_rng(0).integers(1, 256, size, np.uint8)
+    target = cuda.zeros(size + 48 - size % 16)
+    cuda.upload(data, target.view(start))
+    assert np.array_equal(cuda.download(target), np.pad(data, (start, target.nbytes - start - size)))
