@@ -167,14 +167,17 @@ KERNEL(THREADS) join_prefixes(Page* pages, const Prefixed* prefixed) {
     const Mark *strings = stream.marks, *suffixes = stream.marks + stream.wanted;
     const u32 count = stream.found;
     if (threadIdx.x == 0 && blockIdx.y == 0) stream.data = job.strings;
-    for (u64 position = blockIdx.y * THREADS + threadIdx.x, seen = 1; seen; position += gridDim.y * THREADS) {
+    u32 begin = 0, end = count;  // around the strings that reached the last position
+    for (u64 position = blockIdx.y * THREADS + threadIdx.x; begin < end; position += gridDim.y * THREADS) {
         u8 byte = 0;
-        seen = 0;
-        for (u32 first = 0; first < count; first += WARP) {
+        u32 first = begin;
+        const u32 stop = end;
+        for (begin = stop, end = 0; first < stop; first += WARP) {
             const u32 mine = first + lane_id();
             const Mark string = mine < count ? strings[mine] : Mark{}, suffix = mine < count ? suffixes[mine] : Mark{};
             u32 long_enough = __ballot_sync(ALL_LANES, string.value > position - lane_id());
-            for (seen |= long_enough; long_enough; long_enough &= long_enough - 1) {
+            if (long_enough) begin = lesser(begin, first), end = first + 1;
+            for (; long_enough; long_enough &= long_enough - 1) {
                 const int lane = __ffs(long_enough) - 1;
                 const u32 to = __shfl_sync(ALL_LANES, string.at, lane), length = __shfl_sync(ALL_LANES, string.value, lane);
                 const u32 from = __shfl_sync(ALL_LANES, suffix.at, lane), prefix = __shfl_sync(ALL_LANES, suffix.value, lane);

@@ -14,30 +14,35 @@ KERNEL(STRIP_THREADS) decode_levels(Batch batch, u32 strips, u64* chunk_rows, u3
         return;
     }
     const Leaf leaf = strip.leaf;
-    IntegerCursor definitions{page.definition}, repetitions{page.repetition};
     const bool complete = lesser(page.definition.found, page.repetition.found) == strip.count;
+    const u32 end = complete ? strip.end() : 0;
+    u32 slots[STRIP_ITEMS], definitions[STRIP_ITEMS], repetitions[STRIP_ITEMS];
+#pragma unroll
+    for (int i = 0; i < STRIP_ITEMS; ++i) slots[i] = strip.owns(i) && complete ? strip.in_page(i) : ABSENT;
+    read_integers(Stream(page.definition), strip.begin(), end, slots, definitions);
+    if (leaf.repetitions) read_integers(Stream(page.repetition), strip.begin(), end, slots, repetitions);
+
     bool sound = complete;
-    u32 values = 0, rows = 0, nulls = 0;
-#pragma unroll 2
+    u32 rows = 0, present = 0, absent = 0;  // lane i keeps the bits of item i
+#pragma unroll
     for (int i = 0; i < STRIP_ITEMS; ++i) {
-        const bool owned = strip.owns(i) && complete;
-        const u32 definition = owned ? definitions.at(strip.in_page(i)) : 0;
-        sound &= definition <= leaf.max_definition;
-        if (owned && leaf.definitions) leaf.definitions[strip.slot(i)] = definition;
+        const bool owned = slots[i] != ABSENT;
+        sound &= !owned || definitions[i] <= leaf.max_definition;
+        if (owned && leaf.definitions) leaf.definitions[strip.slot(i)] = definitions[i];
         if (owned && leaf.repetitions) {
-            const u32 repetition = repetitions.at(strip.in_page(i));
-            const u32 highest = page.opens_chunk && !strip.in_page(i) ? 0 : lesser<u32>(leaf.max_repetition, definition);
-            sound &= repetition <= highest || page.is_filler;
-            leaf.repetitions[strip.slot(i)] = repetition;
-            rows += !repetition;
+            const u32 highest = page.opens_chunk && !slots[i] ? 0 : lesser<u32>(leaf.max_repetition, definitions[i]);
+            sound &= repetitions[i] <= highest || page.is_filler;
+            leaf.repetitions[strip.slot(i)] = repetitions[i];
+            rows += !repetitions[i];
         }
-        const u32 present = __ballot_sync(ALL_LANES, owned && definition == leaf.max_definition);
-        const u32 absent = __ballot_sync(ALL_LANES, owned) & ~present;
-        values += __popc(present);
-        nulls |= absent;
-        if (lane_id() == 0) batch.present[i64(item) * STRIP_ITEMS + i] = present;
-        if (lane_id() == 0 && absent && leaf.validity) atomicAnd(leaf.validity + strip.slot(i) / WARP, ~absent);
+        const u32 with = __ballot_sync(ALL_LANES, owned && definitions[i] == leaf.max_definition);
+        const u32 without = __ballot_sync(ALL_LANES, owned && definitions[i] != leaf.max_definition);
+        if (lane_id() == i) present = with, absent = without;
     }
+    if (lane_id() < STRIP_ITEMS) batch.present[i64(item) * STRIP_ITEMS + lane_id()] = present;
+    if (absent && leaf.validity) atomicAnd(leaf.validity + strip.slot(lane_id()) / WARP, ~absent);
+    const u32 values = warp_sum(__popc(present));
+    const bool nulls = __any_sync(ALL_LANES, absent);
     if (!sound) report(batch.faults, page.chunk, BAD_LEVELS);
     if (leaf.repetitions) rows = warp_sum(rows);
     if (lane_id()) return;

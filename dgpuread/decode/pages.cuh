@@ -41,8 +41,8 @@ enum Fault : u8 {
 };
 
 // A batch keeps its first fault, inverted so that zero is none. Kernels report and carry on in bounds, and the host
-// raises at its next wait.
-DEVICE void report(u64* faults, u32 chunk, Fault fault) { atomicMax(faults, ~(u64(chunk) << 8 | fault)); }
+// raises at its next wait. Later faults may only follow from the first, even in other columns.
+DEVICE void report(u64* faults, u32 chunk, Fault fault) { atomicCAS(faults, 0ull, ~(u64(chunk) << 8 | fault)); }
 
 struct Header {
     const u8* stored;  // the page as the file has it

@@ -36,29 +36,57 @@ struct Runs {
     }
 };
 
-// Reads the small integers of a stream at rising positions below its `found`.
-struct IntegerCursor {
-    const Stream stream;
-    u32 run_start = 0, run_end = 0, next_run = 0, payload = 0, step = 0;
+constexpr int STRIP_ITEMS = STRIP / WARP;
+constexpr int STRIP_WARPS = 4;
+constexpr u32 ABSENT = 0xFFFFFFFFu;
 
-    DEVICE u32 at(u32 index) {
-        if (stream.form != RUNS) {
-            if (stream.form == CONSTANT) return stream.width;
-            if (stream.form == BITS_UP) return load_bits(stream.data, index) & 1;
-            const u64 bit = u64(index) * stream.width;
-            return __byte_perm(load32(stream.data + bit / 8), 0, 0x0123) << bit % 8 >> (32 - stream.width);
-        }
-        if (index >= run_end) {
-            if (!run_end) {
-                const Mark mark = stream.marks[index / MARK_SPACING];
-                next_run = mark.at, run_end = mark.value;
-            }
-            do {
-                const Element run = Runs::parse(stream, next_run, stream.data[next_run]);
-                run_start = run_end, run_end += run.weight, next_run += run.size;
-                payload = run.payload, step = run.literal ? stream.width : 0;
-            } while (index >= run_end);
-        }
-        return load_bits(stream.data + payload, u64(index - run_start) * step) & ~0u >> (32 - stream.width);
+// A strip's values lie in rows of 32, each with a Mark. A lane lists the runs of one row, at the columns where they
+// start. Each lane then finds its values' runs in that list, so that none walks the whole strip.
+DEVICE void read_runs(const Stream& stream, u32 first, u32 end, const u32 (&indices)[STRIP_ITEMS], u32 (&values)[STRIP_ITEMS]) {
+    __shared__ u32 all_starts[STRIP_WARPS][STRIP_ITEMS + 1], all_runs[STRIP_WARPS][STRIP + WARP];
+    u32 *starts = all_starts[warp_id()], *runs = all_runs[warp_id()];
+    const u32 origin = first / WARP * WARP, row = origin + lane_id() * WARP, width = stream.width;
+    u32 base = 0;  // the byte in which the row begins
+    __syncwarp();
+    if (row < end) {
+        Mark mark = stream.marks[row / MARK_SPACING];
+        u32 columns = 0;
+        do {
+            const Element run = Runs::parse(stream, mark.at, stream.data[mark.at]);
+            const u32 step = run.literal ? width : 0, column = greater(mark.value, row) - row;
+            if (!column) base = run.payload + u64(row - mark.value) * step / 8;
+            // The low bits of where column 0 would lie, and whether the run is packed.
+            runs[lane_id() * WARP + column] = (8 * run.payload + (row - mark.value) * step) << 1 | (step > 0);
+            columns |= 1u << column;
+            mark.at += run.size, mark.value += run.weight;
+        } while (mark.value < lesser(row + WARP, end));
+        starts[lane_id()] = columns;
     }
-};
+    base = __shfl_sync(ALL_LANES, base, 0);
+    __syncwarp();
+    const u64 address = u64(stream.data + base);
+    const u32* words = reinterpret_cast<const u32*>(address & ~3ull);
+    const u32 words_bit = 8 * (base - u32(address & 3));
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item) {
+        const u32 at = (indices[item] == ABSENT ? first : indices[item]) - origin, column = at % WARP;
+        const u32 run = runs[at - __clz(starts[at / WARP] << (WARP - 1 - column))];
+        const u32 bit = (run / 2 + run % 2 * width * column - words_bit) & NOWHERE;
+        values[item] = __funnelshift_r(words[bit / 32], words[bit / 32 + 1], bit) & ~0u >> (32 - width);
+    }
+}
+
+// The small integers at `indices`, each ABSENT or from `first` to before `end`. That is at most a strip's worth, and
+// within what the stream has `found`. An ABSENT one gets any value. The whole warp calls it.
+DEVICE void read_integers(const Stream& stream, u32 first, u32 end, const u32 (&indices)[STRIP_ITEMS], u32 (&values)[STRIP_ITEMS]) {
+    if (stream.form == RUNS && first < end) return read_runs(stream, first, end, indices, values);
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item) values[item] = stream.width;
+    if (stream.form == CONSTANT || first >= end) return;
+#pragma unroll
+    for (int item = 0; item < STRIP_ITEMS; ++item) {
+        const u64 bit = u64(indices[item] == ABSENT ? first : indices[item]) * (stream.form == BITS_UP ? 1 : stream.width);
+        const u32 word = load32(stream.data + bit / 8);
+        values[item] = stream.form == BITS_UP ? word >> bit % 8 & 1 : __byte_perm(word, 0, 0x0123) << bit % 8 >> (32 - stream.width);
+    }
+}

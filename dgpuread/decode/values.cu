@@ -95,8 +95,14 @@ KERNEL(STRIP_THREADS) write_values(Batch batch, u32 first_strip, u32 end_strip) 
 #pragma unroll
         for (int item = 0; item < STRIP_ITEMS; ++item) indices[item] = indices[item] == ABSENT ? 0 : source.first_code + indices[item];
         store_all<u32>(strip, indices);
+    } else if (leaf.physical == BOOLEAN && leaf.conversion != NOTHING) {
+#pragma unroll
+        for (int item = 0; item < STRIP_ITEMS; ++item) {
+            const u32 index = indices[item];
+            indices[item] = index != ABSENT && (source.is_dictionary ? load_bits(values.data, index) : index) & 1;
+        }
+        store_all<u8>(strip, indices);
     } else {
-        IntegerCursor booleans{values};
 #pragma unroll 1
         for (int item = 0; item < STRIP_ITEMS; ++item) {
             const u32 index = indices[0];  // taken from the front, since registers cannot be indexed
@@ -106,8 +112,6 @@ KERNEL(STRIP_THREADS) write_values(Batch batch, u32 first_strip, u32 end_strip) 
             u8* out = leaf.data + strip.slot(item) * leaf.width;
             if (index == ABSENT || leaf.conversion == NOTHING)
                 for (u32 i = 0; i < leaf.width; ++i) out[i] = 0;
-            else if (leaf.physical == BOOLEAN)
-                *out = booleans.at(index) & 1;
             else if (!convert(cell_at(values, index, leaf.stored_width), leaf, out))
                 report(batch.faults, strip.page.chunk, leaf.conversion == JULIAN_TIME ? INT96_RANGE : BAD_VALUE);
         }

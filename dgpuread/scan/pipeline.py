@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -29,16 +30,20 @@ from dgpuread.ops.gather import gather
 from dgpuread.parquet.format import Codec
 from dgpuread.parquet.tree import Node
 from dgpuread.table.arrow import to_device
-from dgpuread.table.column import DeviceColumn
+from dgpuread.table.column import DeviceColumn, item_width
 
 # `leaf` counts through the leaves of all nodes, `values` and `uncompressed` are the footer's for the whole chunk,
 # `partial` says that some data pages are left out, and `ranges` is how many ranges hold the bytes.
 CHUNK = np.dtype(
-    [(name, "i8") for name in ("file", "leaf", "codec", "rows", "values", "uncompressed")]
-    + [("partial", "?"), ("ranges", "i8")]
+    [
+        *((name, "i8") for name in ("file", "leaf", "codec", "rows", "values", "uncompressed", "ranges")),
+        ("partial", "?"),
+    ],
+    align=True,
 )
 
 WINDOW = 7 << 28  # of device memory, for the bytes and scratch of the batches in flight
+OUTPUT_SHARE = 0.15  # of the columns' size, by which the window grows
 NVCOMP_WINDOW = 8 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
 IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 12
 SMALLEST_BATCH, LARGEST_BATCH = 48 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
@@ -151,7 +156,9 @@ class _Read:
         sizes, chunks = self.starts[1:] - self.starts[:-1], self.chunks
         by_nvcomp = self.options.nvcomp and not self.codecs.isdisjoint(codecs.NVCOMP_CODECS)
         in_flight = NVCOMP_IN_FLIGHT if by_nvcomp else IN_FLIGHT
-        window = window or min(NVCOMP_WINDOW if by_nvcomp else WINDOW, cuda.budget.available() // 4)
+        widths = [8 if is_text(leaf) else item_width(leaf.field.type) for leaf in self.leaves]
+        usual = WINDOW + int(OUTPUT_SHARE * np.bincount(chunks["leaf"], self.slots, len(widths)) @ widths)
+        window = window or min(NVCOMP_WINDOW if by_nvcomp else usual, cuda.budget.available() // 4)
         # Beside its bytes a chunk needs their decompressed form, Marks for that, and Marks and ranks for its slots.
         unpacked = np.where(chunks["partial"], np.minimum(chunks["uncompressed"], 4 * sizes), chunks["uncompressed"])
         scratch = sizes + 1.3 * np.maximum(unpacked, 0) + 0.5 * self.slots
@@ -182,33 +189,27 @@ class _Read:
         return np.diff(bounds).reshape(2, count).sum(0).tolist()
 
     def run(self, window: int | None) -> list[Slots]:
-        """Fetch each batch as soon as there is room for it, and decode it on a thread of its own."""
+        """Decode in several lanes, of which this thread is one. Each takes the next batch when it has finished one."""
         numbers, in_flight = self.split(window)
         self.batches = list(pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]))
-        fetches: deque[Fetch] = deque()
-        futures: list[Future[int]] = []
+        self.waiting, self.taking = deque(self.batches), threading.Lock()
+        self.turns: Turns | None = None
+        self.fetches: deque[Fetch] = deque()
+        lanes: list[Future[int]] = []
         try:
-            fetches.extend(self.fetch(*bounds) for bounds in self.batches[:in_flight])
+            self.fetches.extend(self.fetch(*bounds) for bounds in self.batches[:in_flight])
             with cuda.traced("allocate"):
                 self.outputs = Outputs(self.nodes, self.describe(numbers))
                 self.rows = cuda.zeros(8 * len(numbers) * bool(self.repeated.any()))
                 cuda.synchronize()
-            turns, self.on_host = None, 0
-            for number, bounds in enumerate(self.batches):
-                if number >= in_flight:
-                    futures[number - in_flight].result()
-                    fetches.append(self.fetch(*bounds))
-                turns = Turns(turns)
-                if number + 1 < len(self.batches):
-                    futures.append(_in_background(self.decode, fetches.popleft(), *bounds, turns))
-                else:
-                    self.on_host = self.decode(fetches.popleft(), *bounds, turns)
-            self.on_host += sum(future.result() for future in futures)
+            lanes.extend(_in_background(self.lane) for _ in range(len(self.fetches) - 1))
+            self.on_host = self.lane() + sum(lane.result() for lane in lanes if not lane.cancel())
         finally:
-            for unused in fetches:
-                unused.close()
-            wait(futures)
-            futures.clear()  # a failed one holds its exception, whose traceback holds this frame
+            self.stop()
+            wait([lane for lane in lanes if not lane.cancel()])
+            lanes.clear()  # a failed one holds its exception, whose traceback holds this frame
+            while self.fetches:
+                self.fetches.pop().close()
         if self.rows.nbytes:
             wrong = self.repeated[self.order] & (cuda.download(self.rows, np.int64) != self.chunks["rows"][self.order])
             for chunk in self.order[wrong]:
@@ -219,12 +220,32 @@ class _Read:
         ranges = self.ranges[self.first_range[first] : self.first_range[stop]]
         return fetch(self.sources, ranges, TABLES.constant("PADDING"))
 
+    def stop(self) -> None:
+        with self.taking:
+            self.waiting.clear()
+
+    @cuda.finishing()
+    def lane(self) -> int:
+        """Decode batches until none is left. Returns how many bytes the host decompressed."""
+        on_host = 0
+        try:
+            while True:
+                with self.taking:
+                    if not self.waiting:
+                        return on_host
+                    fetched = self.fetches.popleft() if self.fetches else self.fetch(*self.waiting[0])
+                    bounds = self.waiting.popleft()
+                    turns = self.turns = Turns(self.turns)
+                on_host += self.decode(fetched, *bounds, turns)
+                cuda.synchronize()  # which frees the batch's memory for the next
+        finally:
+            self.stop()
+
     def decode(self, fetched: Fetch, first: int, stop: int, turns: Turns) -> int:
-        """Returns how many bytes the host decompressed."""
         width = headers.KERNELS.struct("Chunk").itemsize
         chunks, outputs = self.table.view(first * width, (stop - first) * width), self.outputs
         try:
-            with fetched, cuda.finishing():
+            with fetched:
                 with cuda.traced("fetch"):
                     data = fetched.wait()
                 with cuda.traced("headers"):
