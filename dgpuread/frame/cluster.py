@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ class WorkerSetup(WorkerPlugin):
         workers = self.workers_on[get_address_host(worker.address)] or max(self.workers_on.values(), default=1)
         threads.configure(self.io_threads, self.pinned, workers)
         cuda.budget.limit = self.budget
+        gc.collect()
+        gc.freeze()  # a full collection would go through every module's objects, and stop all tasks meanwhile
 
 
 def set_up_workers(

@@ -46,12 +46,14 @@ def on_host(stage: Stage) -> Stage:
     return stage.then("", Table.to_device, "cpu")
 
 
+@plan.within_depth()
 def tasks_of(node: Node, ending: Callable[[Stage], Stage] = lambda stage: stage) -> Tasks:
     """For a planned node."""
     lowering = Lowering(node)
     return Tasks(lowering.graph, lowering.close(ending(lowering.stage(node))))
 
 
+@plan.within_depth()
 def calls_on(node: Node, label: str, token: str, function: Callable[..., Any], *constants: Any) -> Tasks:
     """Tasks that give `function(table, position, *constants)` for each partition of a planned node, in host memory.
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
+from dgpuread.errors import UnsupportedError
 from dgpuread.ops.expressions import ColumnRef, Expression
 from dgpuread.ops.groupby import Aggregate, GroupBy
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
@@ -287,6 +289,14 @@ def bottom_up(root: Node) -> list[Node]:
         else:
             ordered[pending.pop()] = None
     return list(ordered)
+
+
+@contextmanager
+def within_depth() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UnsupportedError("the query has too many steps in a row; call persist() on a frame midway") from None
 
 
 def asked_device(root: Node) -> str | None:

@@ -19,6 +19,7 @@ from dgpuread.ops.expressions import columns_of
 _COSTLY = (plan.Join, plan.Grouping, plan.Sort, plan.Map)
 
 
+@plan.within_depth()
 def planned(root: Node) -> Node:
     memory = planned_memory(plan.asked_device(root))
     root, cuts = _cut(root)

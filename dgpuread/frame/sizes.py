@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ _SHARE_KEPT = {"eq": 0.1, "isin": 0.2, "is_null": 0.1, "ne": 0.9}  # the customa
 _SHARE_KEPT_OTHERWISE = 1 / 3
 _LEAST_TRUSTED_SHARE = 1 / 4  # so that a wrong guess overfills memory that was set aside by no more than four times
 _VARIABLE_WIDTH = 32  # bytes a row, for text or lists of which nothing is known
+_LEAST_WIDTH = 4  # of a dictionary's code
 _DISTINCT_RESULTS = {"year": 200, "month": 12, "day": 31}
 
 
@@ -38,6 +40,20 @@ class Values:
 
     width: Callable[[], float]  # bytes a row
     distinct: Callable[[], float] = _UNKNOWN
+
+    def detached(self) -> Values:
+        """With no hold on the steps that it came through."""
+        return Values(_always(self.width()), _always(self.distinct()))
+
+
+class _FromFooters(Values):
+    """It holds only a dataset, so `persist` need not wait for answers that may never be asked for."""
+
+    def detached(self) -> Values:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Values, (_always(self.width()), _always(self.distinct()))
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ def of_table(table: pa.Table, partitions: int) -> Size:
 
 def detached(size: Size, partitions: int) -> Size:
     """The guesses for so many of the partitions, with no hold on the plan that they were made from."""
-    columns = {name: Values(_always(each.width()), _always(each.distinct())) for name, each in size.columns.items()}
+    columns = {name: each.detached() for name, each in size.columns.items()}
     return Size(size.rows * partitions / size.partitions, size.share, partitions, columns, size.steady)
 
 
@@ -132,11 +148,17 @@ def _of_scan(node: plan.Scan) -> Size:
 
         known = _by_type(column.type).width if layout_of(column.type) is Layout.FIXED else functools.cache(width)
         if path != column.name:
-            return Values(known)
-        return Values(known, functools.cache(functools.partial(dataset.distinct_estimate, path)))
+            return _FromFooters(known)
+        return _FromFooters(known, functools.cache(functools.partial(dataset.distinct_estimate, path)))
 
     rows = sum(piece.num_rows for piece in node.pieces)
     return Size(rows, _share(node.predicate), len(node.pieces), {column.name: values(column) for column in node.schema})
+
+
+def least_bytes(node: plan.Scan) -> int:
+    """Of all the rows, if text and lists were empty."""
+    widths = (item_width(kind) if layout_of(kind) is Layout.FIXED else _LEAST_WIDTH for kind in node.schema.types)
+    return node.dataset.num_rows * sum(widths)
 
 
 def span_of(node: plan.Scan, name: str) -> Span:

@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from dgpuread import cuda
 from dgpuread.frame import plan
 from dgpuread.frame.plan import SIDES, KeyFilter, Node, passed_through
-from dgpuread.frame.sizes import size_of, span_of
+from dgpuread.frame.sizes import least_bytes, size_of, span_of
 from dgpuread.ops.expressions import ColumnRef
 from dgpuread.ops.join_plan import Side, other_side
 
@@ -50,7 +50,7 @@ def _sized(node: Node, memory: int) -> Node:
     partition, whole = max(1, memory // PARTITIONS_IN_MEMORY), memory // WHOLE_TABLES_IN_MEMORY
     match node:
         case plan.Scan(blocksize=None):
-            return replace(node, blocksize=partition)
+            return _partitioned(node, partition)
         case plan.Join():
             if built := _side_to_broadcast(node, whole):
                 return replace(node, built=built, buckets=None)
@@ -65,6 +65,13 @@ def _sized(node: Node, memory: int) -> Node:
         case plan.Repartition(buckets=None, nbytes=int(nbytes)):
             return replace(node, buckets=max(1, math.ceil(size_of(node.input).cautious_bytes / nbytes)))
     return node
+
+
+def _partitioned(scan: plan.Scan, partition: int) -> Node:
+    """A scan that would make two partitions stays whole: the second would cost more on the host than it overlaps."""
+    if least_bytes(scan) <= 2 * partition and len((whole := replace(scan, blocksize=2 * partition)).pieces) == 1:
+        return whole
+    return replace(scan, blocksize=partition)
 
 
 def _side_to_broadcast(node: plan.Join, limit: int) -> Side | None:

@@ -45,6 +45,8 @@ def test_optimize_and_pickle_give_frames_that_still_compute(cpu_df, sales):
     [optimized] = dask.optimize(cpu_df[["id"]])
     assert_same(optimized[optimized.id < 3], sales.select(["id"])[:3])
     assert_same(pickle.loads(pickle.dumps(dgr.from_arrow(sales, 2, device="cpu"))), sales)
+    kept = pickle.loads(pickle.dumps(cpu_df.persist()))
+    assert len(kept.groupby("item").size()) == 5
 
 
 def test_a_token_follows_the_files_and_the_query(tmp_path, cpu_df):

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import dask
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -78,6 +79,20 @@ def test_a_loop_may_concatenate_hundreds_of_frames(cpu_df):
     for _ in range(300):
         frame = dgr.concat([frame, cpu_df])
     assert len(frame) == 301 * ROWS
+
+
+def test_a_plan_that_is_too_deep_says_what_to_do(cpu_df):
+    frame = cpu_df
+    for _ in range(1000):
+        frame = frame.repartition(npartitions=2)
+    with pytest.raises(dgr.UnsupportedError, match=r"persist\(\)"):
+        frame.compute()
+
+
+@pytest.mark.parametrize(("partition_bytes", "count"), [(4 * ROWS, 1), (2 * ROWS, 4)])
+def test_a_scan_is_cut_only_if_it_makes_more_than_two_partitions(sales_folder, partition_bytes, count):
+    with dask.config.set({strategy.MEMORY_SETTING: partition_bytes * strategy.PARTITIONS_IN_MEMORY}):
+        assert dgr.read_parquet(sales_folder, ["id"], device="cpu").npartitions == count
 
 
 def test_len_comes_from_the_footers(cpu_df, reads):
