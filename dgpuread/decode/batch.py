@@ -6,26 +6,38 @@ headers, for the sizes of the strings, and for the end.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 
 from dgpuread import cuda
+from dgpuread.decode import lz77
 from dgpuread.decode.codecs import decompress_pages
 from dgpuread.decode.entries import decode_entries
 from dgpuread.decode.faults import Faults
+from dgpuread.decode.headers import KERNELS as HEADERS
 from dgpuread.decode.headers import Headers
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.decode.outputs import Outputs
 from dgpuread.decode.scratch import TABLES, Scratch, size_of, sort_queue, starts_of, with_queue
-from dgpuread.decode.strips import Strips
+from dgpuread.decode.strips import LEVELS, STRINGS, VALUES, Strips
 
 SECTIONS = cuda.Module("decode/sections.cu")
 DELTA = cuda.Module("decode/delta.cu")
 
 PREFIX_BYTES_PER_BLOCK = 1 << 20  # more blocks share a DELTA_BYTE_ARRAY page that decodes to more than this
+
+
+@functools.cache
+def load_kernels() -> None:
+    """Those that most files need, together: on a first run, compiling them one by one takes three times as long."""
+    modules = [HEADERS, SECTIONS, lz77.KERNELS, STRINGS, VALUES, LEVELS]
+    with ThreadPoolExecutor(len(modules)) as pool:
+        list(pool.map(cuda.Module.load, modules))
 
 
 class Turns:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from dgpuread import cuda
 from dgpuread.decode import codecs, headers
-from dgpuread.decode.batch import Turns, decode_batch
+from dgpuread.decode.batch import Turns, decode_batch, load_kernels
 from dgpuread.decode.faults import page_error
 from dgpuread.decode.nesting import assemble
 from dgpuread.decode.options import DecodeOptions
@@ -198,6 +198,7 @@ class _Read:
         lanes: list[Future[int]] = []
         try:
             self.fetches.extend(self.fetch(*bounds) for bounds in self.batches[:in_flight])
+            load_kernels()
             with cuda.traced("allocate"):
                 self.outputs = Outputs(self.nodes, self.describe(numbers))
                 self.rows = cuda.zeros(8 * len(numbers) * bool(self.repeated.any()))
