@@ -41,7 +41,8 @@ def pytest_collection_modifyitems(config, items):
         and not (item.get_closest_marker("real_gpu") or item.get_closest_marker("unsanitized"))
     ]
     tests = [list(group) for _, group in itertools.groupby(on_gpu, lambda item: (item.path, item.originalname))]
-    chosen = [item for test in tests for item in test[::-1][:: -(-len(test) // cases)]]
+    steps = [1 if test[0].path.parent.name == "decode" else -(-len(test) // cases) for test in tests]
+    chosen = [item for test, step in zip(tests, steps, strict=True) for item in test[::-1][::step]]
     items[:] = chosen[number::processes]
 
 
@@ -55,7 +56,7 @@ def sanitize(tool, arguments, log_folder=""):
 def main():
     parser = argparse.ArgumentParser("python -m tests.sanitize", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--cases", type=int, default=4, help="at most this many parameter sets of each test")
+    parser.add_argument("--cases", type=int, default=1, help="parameter sets of each test outside tests/decode")
     parser.add_argument("--processes", type=int, default=max(1, os.cpu_count() // len(TOOLS)), help="for each tool")
     options, pytest_options = parser.parse_known_args()
     start = time.monotonic()

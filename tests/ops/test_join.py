@@ -143,7 +143,6 @@ UNLIKE_KEYS = {
     "int64, float64": ([-(2**63), 0, 2**53 + 1], [-0.0, -(2.0**63), 2.0**53]),
     "uint64, float32": (pa.array([2**63, 7, 2**64 - 1], pa.uint64()), pa.array([7, 2.0**63, 2.0**64], pa.float32())),
     "float32, float64": (pa.array([np.nan, 0.0, 0.1], pa.float32()), [-0.0, -np.nan, 0.1]),
-    "seconds, nanoseconds": (stamps([-1, 5, 253_402_300_799], "s"), stamps([5 * 10**9, -(10**9), 5 * 10**9 + 1], "ns")),
     "two zones": (stamps([1, 2, 3], "ms", "UTC"), stamps([2, 1, 4], "ms", "Asia/Tokyo")),
     "date, timestamp": ([datetime.date(1970, 1, d) for d in (1, 2, 3)], stamps([86_400, 0, 2 * 86_400 + 1], "s")),
     "two scales": (
@@ -155,6 +154,7 @@ UNLIKE_KEYS = {
     "dictionary, large string": (coded([0, None, 1], ["a", "c"]), pa.array([None, "a", "d"], pa.large_string())),
     "dictionary, int": (coded([1, 0, 2], pa.array([2, 1, 3], pa.int32())), [2, 1, 0]),
     "binaries": (pa.array([b"ab", b"cd", b"e\0"], pa.binary(2)), [b"cd", b"ab", b"e"]),
+    "seconds, nanoseconds": (stamps([-1, 5, 253_402_300_799], "s"), stamps([5 * 10**9, -(10**9), 5 * 10**9 + 1], "ns")),
 }
 
 
