@@ -1,7 +1,7 @@
 """What a job costs its scheduler and its client: 10,000 files for each unit of scale, on 64 simulated workers.
 
-The scheduler, the client and the job's graph are real, and so are the workers, but for this: they share two processes,
-and a task returns at once. The figures are processor time, which does not depend on how quickly workers answer.
+The scheduler, the client and the job's graph are real. The workers share a process, and answer that a task is done as
+soon as they get it. The figures are processor time, which hardly depends on what else the machine is doing.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -16,12 +17,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+import dask.config
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-from dask.task_spec import Task
-from distributed import Scheduler, Worker
+from distributed import Scheduler, Status, Worker
+from distributed.protocol import to_serialize
+from distributed.worker_state_machine import AddKeysMsg, TaskFinishedMsg
 
 from benchmarks.harness import Bench, seconds
 from dgpuread.cli.folder import Folder
@@ -34,10 +38,13 @@ from dgpuread.frame.running import SLOTS
 from dgpuread.table.stats import ScanStats
 
 FILES_PER_SCALE = 10_000
-WORKERS, PROCESSES = 64, 2
+WORKERS = 64
 SHUFFLED_SHARE = 1 / 400  # of the files, on each side: a shuffle has many tasks for each
+TASK_SECONDS = 0.02  # what a worker claims that a task took
 LINKS = 1000  # names of one file
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+# 64 workers watching themselves would keep their process busy.
+QUIET = {"worker.profile.enabled": False, "admin.tick.interval": "1h", "admin.system-monitor.interval": "1h"}
 
 
 def _files(folder: Path, count: int) -> list[str]:
@@ -57,7 +64,7 @@ def _cluster(folder: Path) -> Iterator[tuple[Workers, psutil.Process]]:
     address = folder / "scheduler.json"
     with ExitStack() as stack:
         processes = []
-        for count in (0, *[WORKERS // PROCESSES] * PROCESSES):
+        for count in (0, WORKERS):
             processes.append(
                 stack.enter_context(subprocess.Popen([sys.executable, "-m", __name__, address, str(count)]))
             )
@@ -107,14 +114,34 @@ def run(bench: Bench) -> None:
         _measure(bench, "scan, a task a file", Query([[str(folder)]], None, None, None, 1, "cpu"), *cluster)
 
 
+class Simulated(Worker):
+    """Tells the scheduler what a real worker would, and neither fetches a task's inputs nor runs it."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(memory_limit=0, nthreads=SLOTS, **options)
+        self.stream_handlers["compute-task"] = self.finish
+
+    def finish(self, key: Any, run_id: int, who_has: dict[Any, Any], stimulus_id: str, **_: Any) -> None:
+        if fetched := [name for name, holders in who_has.items() if self.address not in holders]:
+            self.batched_send(AddKeysMsg(stimulus_id, fetched).to_dict())
+        now = time.time()
+        span = {"action": "compute", "start": now - TASK_SECONDS, "stop": now}
+        done = TaskFinishedMsg(stimulus_id, key, run_id, 1 << 20, pickle.dumps(Written), "Written", {}, None, [span])
+        self.batched_send(done.to_dict())
+
+    async def get_data(self, comm: Any, keys: list[Any], **_: Any) -> Status:
+        await comm.write({"status": "OK", "data": {key: to_serialize(Written(0, 0, 0, ScanStats())) for key in keys}})
+        await comm.read()
+        return Status.dont_reply
+
+
 async def _serve(address: str, count: int) -> None:
     """So many workers, or with none the scheduler."""
     logging.disable(logging.WARNING)
     if not count:
         return await (await Scheduler(port=0, scheduler_file=address, **LOOPBACK)).finished()
-    Task.__call__ = lambda task, values=(): Written(0, 0, 0, ScanStats())  # type: ignore[assignment]
-    options = {"scheduler_file": address, "nthreads": SLOTS, "memory_limit": 0, **LOOPBACK}
-    await asyncio.gather(*[(await Worker(**options)).finished() for _ in range(count)])
+    dask.config.set({f"distributed.{name}": value for name, value in QUIET.items()})
+    await asyncio.gather(*[(await Simulated(scheduler_file=address, **LOOPBACK)).finished() for _ in range(count)])
 
 
 if __name__ == "__main__":
