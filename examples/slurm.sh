@@ -21,7 +21,7 @@ cluster=$PWD/$run.scheduler.json
 srun dgpuread doctor --require-gpu
 
 trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
-dask scheduler --scheduler-file "$cluster" --interface "$interface" --dashboard-address 127.0.0.1:0 &
+dask scheduler --scheduler-file "$cluster" --interface "$interface" --port 0 --dashboard-address 127.0.0.1:0 &
 
 # One task on each node, which starts a worker for each of its GPUs.
 srun dask cuda worker --scheduler-file "$cluster" --interface "$interface" --no-dashboard \

@@ -55,8 +55,8 @@ def read(folder: Folder, name: str) -> Document | None:
         raise CorruptFileError(f"{folder}/{name} is damaged, or was not written by dgpuread")
     if document["version"] > VERSION:
         raise UnsupportedError(
-            f"{folder}/{name} has version {document['version']}, and this dgpuread reads up to {VERSION}:"
-            " pip install --upgrade dgpuread"
+            f"{folder}/{name} has version {document['version']}, and this dgpuread reads up to {VERSION};"
+            " use a later release"
         )
     if not _fits(document, _SHAPES[name]) or not PART.fullmatch(part_name(document["job"], 0)):
         raise CorruptFileError(f"{folder}/{name} is damaged: a key is missing, or has the wrong kind of value")

@@ -29,6 +29,8 @@ from dgpuread.frame.strategy import MEMORY_SETTING, planned_memory
 POLL_SECONDS = 0.05
 STATUS_SECONDS = 0.5
 PARTING_SECONDS = 10  # for a cluster that may be broken to answer the report's questions
+RESTART_SETTING = "distributed.deploy.lost-worker-timeout"  # Dask gives up for good on a worker not back in 15 s
+ANY_GRAPH = {"distributed.admin.large-graph-warning-threshold": "1TB"}  # it grows with the files, and holds no data
 SILENT = logging.CRITICAL + 1  # Dask logs each failure with a traceback, and the job reports it itself
 
 
@@ -89,6 +91,7 @@ class Workers:
 
     def _start(self) -> Client:
         settings = self.settings
+        self._stack.enter_context(dask.config.set({RESTART_SETTING: settings.wait}))
         with signals.deferred(), signals.hidden_from_children():
             client = cluster(
                 settings.workers,
@@ -139,7 +142,8 @@ class Workers:
         client = self.client
         with self.report.timing(phase), progress(phase) as show:
             watch = self._watch(show, client.run_on_scheduler(tally.status, client.id))
-            pending = as_completed(client.get(tasks.graph, tasks.keys, sync=False, retries=self.retries))
+            with dask.config.set(ANY_GRAPH):
+                pending = as_completed(client.get(tasks.graph, tasks.keys, sync=False, retries=self.retries))
             try:
                 while not pending.is_empty():
                     next(watch)

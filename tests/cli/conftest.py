@@ -1,9 +1,11 @@
 import importlib.util
 
+import dask.config
 import pytest
 
 import dgpuread as dgr
 from dgpuread.cli import main, messages
+from dgpuread.cli.workers import RESTART_SETTING
 from tests.cli.faults import Faults, Trap
 from tests.cli.helpers import FILES, PATIENCE, Result, items_table, names_table, write_files
 
@@ -50,7 +52,10 @@ def trap(trap_path):
 def cluster(trap_path):
     """Two worker processes on one GPU."""
     first = {"gpus": [0]} if importlib.util.find_spec("dask_cuda") else {}
-    with dgr.cluster(2, device="gpu", threads_per_worker=2, **first) as client:
+    with (
+        dask.config.set({RESTART_SETTING: 3600}),  # the tests kill the same worker over and over
+        dgr.cluster(2, device="gpu", threads_per_worker=2, **first) as client,
+    ):
         client.register_plugin(Faults(Trap(trap_path)))
         yield client
 

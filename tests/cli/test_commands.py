@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def test_a_version_1_manifest_is_read_even_with_keys_that_came_later(cli, former
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has version 2, and this dgpuread reads up to 1: pip install --upgrade"),
+        ('"version": 1', '"version": 2', "has version 2, and this dgpuread reads up to 1; use a later release"),
         ("dgpuread-output", "another", "was not written by dgpuread"),
         ("]}", "", "is damaged"),
         ('"plan"', '"plot"', "is damaged"),
@@ -295,6 +296,14 @@ def test_a_script_runs_on_a_cluster_that_takes_tls_from_dasks_configuration(item
         output = command.result().succeeded().out
     assert re.fullmatch(rf"tls://127\.0\.0\.1:\d+ True\n{sum(range(FILES * FILE_ROWS))}\n", output)
     assert load(tmp_path / "report")["stages"]["elsewhere"]["tasks"] == 1
+
+
+@pytest.mark.skipif(not emulator.active(), reason="needs no GPU")
+def test_the_scheduler_benchmark_runs(tmp_path):
+    """Its simulated workers speak Dask's own protocol, which may change."""
+    options = ("--scale", "0.001", "--device", "cpu", "--data", tmp_path, "--json", tmp_path / "results")
+    subprocess.run([sys.executable, "-m", "benchmarks", "scheduler", *options], check=True, cwd=ROOT)
+    assert [row["notes"]["files"] for row in load(tmp_path / "results")["results"]] == [8, 10]
 
 
 def test_the_manual_and_the_slurm_script_keep_to_the_options_that_exist():

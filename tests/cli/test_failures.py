@@ -104,7 +104,15 @@ def own_cluster(trap, out):
     """Starts a job that starts a worker of its own, with threads enough that those held leave some for the rest."""
     env = {faults.VARIABLE: str(trap.path), "DASK_DISTRIBUTED__WORKER__PRELOAD": repr([faults.__name__])}
     options = ("--output", out, "--device", "cpu", "--workers", 1, "--threads-per-worker", FILES)
-    return lambda *arguments: Command(*arguments, *options, env=env)
+    return lambda *arguments, **settings: Command(*arguments, *options, env=env | settings)
+
+
+def test_a_worker_that_is_slower_to_restart_than_dask_allows_is_waited_for(own_cluster, items, out, trap):
+    trap.set(die=HALF)
+    impatient = {"DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "1ms"}
+    with own_cluster("scan", items, *BY_FILE, "--wait", 60, **impatient) as client:
+        assert "1 worker left" in client.result().succeeded().err
+    assert_output(out, items_table())
 
 
 def test_a_killed_client_takes_its_workers_along_and_the_job_resumes(

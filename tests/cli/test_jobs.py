@@ -1,6 +1,7 @@
 """Jobs on a cluster that they join: results, refusals, reports and object stores."""
 
 import collections
+import hashlib
 import itertools
 import json
 import logging
@@ -122,6 +123,15 @@ def test_resuming_starts_a_job_mends_it_or_finds_it_done(job, items, out):
     assert all(snapshot(out)[path] == before[path] for path in rest)
 
 
+def test_a_later_release_finds_a_finished_job_done(job, items, out, monkeypatch):
+    job("scan", items, *BY_FILE).succeeded()
+    before = snapshot(out)
+    monkeypatch.setattr(dgr, "__version__", "99.0")
+    monkeypatch.setattr("dgpuread.cli.job.plan_digest", lambda frame: "another way to divide the rows")
+    job("scan", items, *BY_FILE, "--resume").succeeded()
+    assert snapshot(out) == before
+
+
 def test_resuming_never_removes_a_file_that_someone_added(job, items, out):
     job("scan", items).succeeded()
     (out / "_SUCCESS").unlink()
@@ -181,7 +191,10 @@ def test_a_skipped_file_gives_no_row_even_of_its_sound_row_groups(job, cli, join
 def test_version_1_of_the_manifest_is_written_like_this(job, items, out):
     job("scan", items, "--columns", "id", "--where", "id < 3").succeeded()
     manifest = load(out / "_manifest.json")
-    (part,), made = out.glob("*.parquet"), manifest["job"]
+    (part,), made, files = out.glob("*.parquet"), manifest["job"], sorted(items.iterdir())
+    # If this changes, a later release takes the inputs of a finished job for new ones.
+    facts = zip(*([str(path), path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files), strict=True)
+    digest = hashlib.sha256(ascii(list(map(list, facts))).encode()).hexdigest()[:32]
     assert manifest == {
         "format": "dgpuread-output",
         "version": 1,
@@ -202,7 +215,7 @@ def test_version_1_of_the_manifest_is_written_like_this(job, items, out):
                     "source": [str(items)],
                     "files": FILES,
                     "bytes": sum(path.stat().st_size for path in items.iterdir()),
-                    "digest": made["inputs"][0]["digest"],
+                    "digest": digest,
                 }
             ],
             "skipped": [],
@@ -234,8 +247,7 @@ def test_a_client_with_no_gpu_drives_gpu_workers_and_shows_a_bar_on_a_terminal(j
 def test_a_cluster_is_joined_by_its_file_and_waited_for_only_so_long(cli, cluster, joining, items, out, tmp_path):
     command = ("scan", items, "--device", "cpu", "--output", out, "--scheduler-file", tmp_path / "scheduler.json")
     cli(*command, "--wait", 0.01).failed("no scheduler wrote", "--wait")
-    cluster.write_scheduler_file(str(tmp_path / "scheduler.json"))
-    cluster.scheduler_file = None
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": cluster.scheduler.address}))
     cli(*command, "--workers", 3, "--wait", 0.01).failed("only 2 of 3 workers")
     assert not out.exists()
     cli(*command, "--workers", 2).succeeded()
