@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -122,8 +121,6 @@ def unavailable_reason() -> str | None:
 @functools.cache
 def device_info() -> DeviceInfo:
     """Facts about this process's GPU. Makes no context."""
-    # Streams that share one of the driver's queues, 8 by default, wait for each other's kernels.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     call("cuInit", 0)
     device = query("cuDeviceGet", 0, kind=c_int)
     name = ctypes.create_string_buffer(256)

@@ -20,7 +20,6 @@ from dgpuread.cuda.memory import Buffer, empty
 
 KERNELS = Module("cuda/transfer.cu")
 ARENA_BYTES = 2 << 20
-BY_KERNEL = ARENA_BYTES  # up to this size, since the copy engine would first finish the file bytes that it has queued
 _PORTABLE = 1
 
 
@@ -81,7 +80,7 @@ def upload(array: np.ndarray, target: Buffer | None = None) -> Buffer:
         piece = data[done : done + ARENA_BYTES]
         start = arena.take(len(piece))
         arena.bytes[start : start + len(piece)] = piece
-        if len(data) <= BY_KERNEL:
+        if len(data) <= ARENA_BYTES:  # the copy engine would first finish the file bytes that it has queued
             threads = KERNELS.constant("THREADS")
             grid = blocks_for(len(data), threads * KERNELS.constant("THREAD_BYTES"))
             KERNELS.launch("copy_from_host", grid, threads, arena.address + start, destination, len(data))

@@ -21,6 +21,7 @@ DRIVER_FUNCTIONS = (  # the members of struct Driver in staging.hpp
     "cuEventCreate",
     "cuEventDestroy_v2",
     "cuEventRecord",
+    "cuEventQuery",
     "cuEventSynchronize",
     "cuStreamWaitEvent",
     "cuMemcpyAsync",

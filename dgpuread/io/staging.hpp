@@ -24,6 +24,7 @@ struct Driver {
     int (*create_event)(Handle*, unsigned);
     int (*destroy_event)(Handle);
     int (*record_event)(Handle, Handle);
+    int (*query_event)(Handle);
     int (*await_event)(Handle);
     int (*stream_await_event)(Handle, Handle, unsigned);
     int (*copy)(char*, const char*, size_t, Handle);
@@ -57,19 +58,33 @@ struct Driver {
     }
 };
 
-// One thread's pinned slots, used in turn.
+// One thread's pinned slots. It uses only as many as the copies' delay calls for, since few stay in the cache.
 struct Ring : ThreadState {
-    Ring(const Driver& driver, size_t slots) : driver(driver), emptied(slots) {}
+    Ring(const Driver& driver, size_t slots) : driver(driver), emptied(slots) {
+        while (slots) idle.push_back(--slots);
+    }
     ~Ring() override {
         for (Handle event : emptied)
             if (event) driver.await_event(event), driver.destroy_event(event);
         if (memory) driver.free_pinned(memory);
     }
 
+    // Makes sure of an idle slot, and returns a CUresult.
+    int reclaim() {
+        for (; !copying.empty(); copying.pop_front()) {
+            const Handle oldest = emptied[copying.front()];
+            if (const int status = idle.empty() ? driver.await_event(oldest) : driver.query_event(oldest))
+                return idle.empty() ? status : 0;
+            idle.push_back(copying.front());
+        }
+        return 0;
+    }
+
     const Driver driver;
     char* memory = nullptr;
     std::vector<Handle> emptied;
-    size_t turn = 0;
+    std::vector<size_t> idle;    // the last was used most recently
+    std::deque<size_t> copying;  // oldest first
 };
 
 class DeviceRead : public RangeJob {
@@ -168,12 +183,13 @@ class DeviceRead : public RangeJob {
 
     void stage(size_t load, Ring& ring, bool& ordered) {
         if (!ring.memory && !succeeded(driver_.allocate_pinned(&ring.memory, slots_ * slot_bytes_, 0))) return;
-        const size_t turn = ring.turn++ % slots_;
-        char* slot = ring.memory + turn * slot_bytes_;
-        if (ring.emptied[turn] && !succeeded(driver_.await_event(ring.emptied[turn]))) return;
+        if (!succeeded(ring.reclaim())) return;
+        const size_t number = ring.idle.back();
+        char* slot = ring.memory + number * slot_bytes_;
         if (!perform(loads_[load].first_read, loads_[load + 1].first_read, slot)) return;
         issue(load, slot, ordered);
-        succeeded(driver_.record(ring.emptied[turn]));
+        ring.idle.pop_back(), ring.copying.push_back(number);
+        succeeded(driver_.record(ring.emptied[number]));
     }
 
     // The wait for `ready_` comes after a thread's first read: threads that wake together would queue for the driver.

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dgpuread.io.native import Threads
 
 THREADS = 12  # enough to fill a PCIe 5 link from the page cache
-SLOTS = 2  # one is filled while the other is copied
+SLOTS = 4  # with fewer, threads wait for the copy engine to come round to their streams
 SLOT_BYTES = 1 << 20  # stays in the processor's cache between the read and the copy
 SMALLEST_SLOT = 64 << 10
 REQUESTS = 32  # to remote storage, at once
@@ -22,7 +22,7 @@ def configure(threads: int | None = None, pinned_memory: int | str | None = None
     """Give this process its share of a host's I/O threads and pinned memory, which `workers` processes divide.
 
     The host's totals default to DGPUREAD_IO_THREADS and DGPUREAD_PINNED_MEMORY. Without those, three cores in four
-    read, at most 12 for a process, and each pins 2 MiB. Fetches under way finish on the threads that they have.
+    read, at most 12 for a process, and each pins 4 MiB. Fetches under way finish on the threads that they have.
     """
     total = _setting(threads, "DGPUREAD_IO_THREADS")
     budget = _setting(pinned_memory, "DGPUREAD_PINNED_MEMORY")

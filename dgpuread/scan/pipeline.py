@@ -46,7 +46,7 @@ WINDOW = 7 << 28  # of device memory, for the bytes and scratch of the batches i
 OUTPUT_SHARE = 0.15  # of the columns' size, by which the window grows
 NVCOMP_WINDOW = 8 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
 IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 12
-SMALLEST_BATCH, LARGEST_BATCH = 48 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
+SMALLEST_BATCH, LARGEST_BATCH = 56 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
 MAX_SLOTS = 2**40
 
 _decoders = ThreadPoolExecutor(32, "dgpuread-decode")
@@ -162,7 +162,7 @@ class _Read:
         # Beside its bytes a chunk needs their decompressed form, Marks for that, and Marks and ranks for its slots.
         unpacked = np.where(chunks["partial"], np.minimum(chunks["uncompressed"], 4 * sizes), chunks["uncompressed"])
         scratch = sizes + 1.3 * np.maximum(unpacked, 0) + 0.5 * self.slots
-        batch_bytes = min(max(int(self.starts[-1]) / 2, SMALLEST_BATCH), LARGEST_BATCH)
+        batch_bytes = min(max(int(self.starts[-1]) / IN_FLIGHT, SMALLEST_BATCH), LARGEST_BATCH)
         shares = np.maximum(sizes / batch_bytes, scratch * (in_flight / max(window, 1)))
         ends = np.cumsum(shares)
         if not len(ends) or ends[-1] <= 1:

@@ -20,7 +20,7 @@
 
 namespace {
 
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500 };
+enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTEXT, NOT_FOUND = 500, NOT_READY = 600 };
 constexpr size_t DEVICE_BYTES = size_t(16) << 30;
 constexpr int POISON = 0xCD;
 const size_t PAGE = sysconf(_SC_PAGESIZE);
@@ -128,6 +128,9 @@ int cuEventCreate(Event** event, unsigned) { return locked([&] { return give(eve
 int cuEventElapsedTime(float* milliseconds, Event*, Event*) { return give(milliseconds, 0.0f); }
 int cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
 int cuEventRecord(Event* event, void*) { return locked([&] { return give(event, {&own_stream(), own_stream().end()}); }); }
+int cuEventQuery(Event* event) {
+    return locked([&] { return event->stream && event->stream->done < event->position ? NOT_READY : SUCCESS; });
+}
 int cuEventSynchronize(Event* event) {
     return locked([&] { return event->stream ? event->stream->run_to(event->position) : void(), SUCCESS; });
 }

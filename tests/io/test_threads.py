@@ -33,7 +33,7 @@ def test_workers_divide_the_totals_that_the_environment_sets(monkeypatch):
     threads.configure(workers=4)
     assert share() == (4, 2 * MIB)
     threads.configure(threads=100, pinned_memory=MIB)
-    assert share() == (8, MIB)
+    assert share() == (4, MIB)
 
 
 @pytest.mark.parametrize("settings", [{"threads": 0}, {"threads": "many"}, {"pinned_memory": "1kB"}])
