@@ -7,6 +7,7 @@ This file is also the pytest plugin that picks each process's share of the tests
 import argparse
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,17 +20,22 @@ from tests import launches
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 PLANTED = {"memcheck": "overread", "racecheck": "race", "initcheck": "unwritten"}
 FOLDERS = [f"tests/{name}" for name in ("cuda", "table", "decode", "format", "ops", "scan")]
+EVERY_CASE = re.compile("tests/decode/|three_rows_a_side|heavy_duplicates")
 REPORTED = 86
 
 
 def pytest_addoption(parser):
     parser.addoption("--share", nargs=3, type=int, help="this process's number, how many there are, and --cases")
+    parser.addoption("--tool")
 
 
-def pytest_configure():
+def pytest_configure(config):
     from dgpuread import cuda
+    from dgpuread.io import fetch
 
     cuda.nvcomp.available = lambda: False  # its kernels are not ours to check
+    if config.getoption("tool") == "initcheck":  # it does not see batched copies, so copy as an older driver does
+        fetch.driver_calls()[-1] = 0
 
 
 def pytest_collection_modifyitems(config, items):
@@ -38,16 +44,18 @@ def pytest_collection_modifyitems(config, items):
         item
         for item in items
         if getattr(getattr(item, "callspec", None), "params", {}).get("device") != "cpu"
+        and "memory_limit" not in item.fixturenames
         and not (item.get_closest_marker("real_gpu") or item.get_closest_marker("unsanitized"))
     ]
     tests = [list(group) for _, group in itertools.groupby(on_gpu, lambda item: (item.path, item.originalname))]
-    steps = [1 if test[0].path.parent.name == "decode" else -(-len(test) // cases) for test in tests]
+    steps = [1 if EVERY_CASE.search(test[0].nodeid) else -(-len(test) // cases) for test in tests]
     chosen = [item for test, step in zip(tests, steps, strict=True) for item in test[::-1][::step]]
     items[:] = chosen[number::processes]
 
 
 def sanitize(tool, arguments, log_folder=""):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(REPORTED), "--print-limit", "10"]
+    command += ["--show-backtrace", "device"]  # for the host's, it keeps Python's frames and so their buffers
     command += ["--target-processes", "application-only", sys.executable, "-m", *arguments]
     environment = {**os.environ, "DGPUREAD_POOL": "0", launches.VARIABLE: str(log_folder)}
     return subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -56,13 +64,13 @@ def sanitize(tool, arguments, log_folder=""):
 def main():
     parser = argparse.ArgumentParser("python -m tests.sanitize", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--cases", type=int, default=1, help="parameter sets of each test outside tests/decode")
+    parser.add_argument("--cases", type=int, default=1, help="at most this many parameter sets of most tests")
     parser.add_argument("--processes", type=int, default=max(1, os.cpu_count() // len(TOOLS)), help="for each tool")
     options, pytest_options = parser.parse_known_args()
     start = time.monotonic()
 
     def check_share(tool, number, folder):
-        share = ["--share", str(number), str(options.processes), str(options.cases)]
+        share = [f"--tool={tool}", "--share", str(number), str(options.processes), str(options.cases)]
         result = sanitize(tool, ["pytest", *FOLDERS, "-q", "-p", "tests.sanitize", *share, *pytest_options], folder)
         summary = result.stdout if result.returncode else " ".join(result.stdout.splitlines()[-2:])
         print(f"{tool}, share {number}, after {time.monotonic() - start:.0f} s: {summary}", flush=True)

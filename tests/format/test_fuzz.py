@@ -27,6 +27,7 @@ def validate(table):
                 raise
 
 
+@pytest.mark.unsanitized
 def test_the_files_are_sound_before_they_are_damaged(device):
     for file in fuzzer.originals()[2:]:
         assert_reads_as_pyarrow(file, device)

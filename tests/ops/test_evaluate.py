@@ -354,6 +354,7 @@ def test_a_field_is_null_where_its_struct_is(device):
 
 
 @pytest.mark.parametrize("rows", [0, 33])
+@pytest.mark.unsanitized
 def test_a_constant_of_any_type_needs_no_kernel_of_its_own(rows, device):
     values = [random_array(kind, 1, nulls=0) for kind in FLAT_TYPES + NESTED_TYPES]
     values += [pa.nulls(1, kind) for kind in FLAT_TYPES + NESTED_TYPES]

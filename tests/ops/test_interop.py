@@ -87,6 +87,7 @@ def test_nulls_are_counted_up_to_the_last_row(rows):
 
 
 @pytest.mark.parametrize(("version", "name", "skip"), [(None, b"dltensor", 0), ((1, 0), b"dltensor_versioned", 32)])
+@pytest.mark.unsanitized
 def test_dlpack_describes_the_memory_and_keeps_it_alive(version, name, skip):
     gc.collect()
     before = cuda.budget.in_use
@@ -143,6 +144,7 @@ def test_arrows_own_layouts_are_imported(gpu):
     assert_same(dgr.Table.from_arrow(source), data)
 
 
+@pytest.mark.unsanitized
 def test_the_device_interface_shares_memory_and_gives_it_back():
     gc.collect()
     before = cuda.budget.in_use

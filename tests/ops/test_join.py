@@ -78,6 +78,7 @@ def shuffled(left, right, plan, count):
 
 
 @pytest.mark.parametrize("how", HOWS)
+@pytest.mark.unsanitized
 def test_any_keys_join_as_in_pandas_however_the_work_is_divided(device, how):
     @settings(derandomize=True, database=None, deadline=None, max_examples=15)
     @given(st.randoms(use_true_random=True))
@@ -259,6 +260,7 @@ def test_sides_too_long_for_one_multimap_are_joined_in_buckets(device, monkeypat
     assert row_pairs(left.merge(right, "left")) == [(a, a - 1) for a in range(120)]
 
 
+@pytest.mark.unsanitized
 def test_no_row_is_lost_among_many_partitions(device):
     left, right = numbered(device, "a", k=np.arange(400, dtype=np.int32)), numbered(device, "b", k=np.arange(400))
     plan = plan_join(left.schema, right.schema)

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
+from dgpuread import cuda
 from dgpuread.ops import mask
 from dgpuread.ops.hashing import hash_rows
 from dgpuread.ops.multimap import build_multimap
@@ -104,7 +105,7 @@ def test_pairs_are_counted_and_found_past_32_bits(device):
 
 @pytest.mark.parametrize("scheme", SPREADS)
 def test_many_threads_building_and_probing_heavy_duplicates_all_get_the_same_pairs(scheme):
-    rows, repeats = (600, 8) if emulator.active() else (60_000, 200)
+    rows, repeats = (600, 8) if emulator.active() else (60_000, 200 if cuda.blocks.POOLED else 2)  # or sanitized
     rng = np.random.default_rng(0)
     built = np.where(rng.random(rows) < 0.5, 7, rng.integers(5000, size=rows))
     probe = rng.permutation(5000)[: rows // 2]

@@ -224,6 +224,7 @@ def random_filter(rng, depth):
 
 
 @pytest.mark.parametrize(("device", "seed", "count"), [*(("cpu", seed, 40) for seed in range(4)), ("gpu", 4, 6)])
+@pytest.mark.unsanitized
 def test_random_filters_give_the_rows_of_a_full_read_filtered_afterwards(tmp_path, device, seed, count):
     rng = np.random.default_rng(seed)
     rows = [row for part in range(3) for row in random_file(rng, tmp_path, part)]
