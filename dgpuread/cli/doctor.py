@@ -19,7 +19,6 @@ from dgpuread.io import threads
 from dgpuread.io.fetch import DRIVER_FUNCTIONS, fetch
 from dgpuread.io.sources import RANGE, open_sources
 
-NEWEST_CUDA = 13  # that there is an extra for
 RATE_BYTES = 256 << 20  # well beyond the processor's cache
 RATE_RUNS = 4
 
@@ -31,9 +30,9 @@ class Finding(NamedTuple):
     needed: bool = False  # for the GPU path to work at all
 
 
-def _package(module: str, distribution: str, purpose: str, command: str) -> Finding:
+def _package(module: str, distribution: str, purpose: str) -> Finding:
     if not importlib.util.find_spec(module):
-        return Finding(distribution, False, f"{purpose}: {command}")
+        return Finding(distribution, False, f"{purpose}: {cuda.install.command()}")
     return Finding(distribution, True, getattr(importlib.import_module(module), "__version__", "installed"))
 
 
@@ -75,8 +74,7 @@ def _rates() -> str:
 
 def findings() -> Iterator[Finding]:
     absent = cuda.unavailable_reason()
-    version = 1000 * NEWEST_CUDA if absent else cuda.device_info().driver_version
-    extra = f"cu{min(NEWEST_CUDA, version // 1000)}"
+    version = 0 if absent else cuda.device_info().driver_version
     yield Finding("dgpuread", True, dgpuread.__version__)
     yield Finding("driver", not absent, absent or f"for CUDA {version // 1000}.{version % 1000 // 10}", True)
     if not absent:
@@ -86,11 +84,10 @@ def findings() -> Iterator[Finding]:
     no_compiler = compiler.missing_reason()
     yield Finding("NVRTC", not no_compiler, no_compiler or "compiles the kernels", True)
     nvcomp = cuda.nvcomp.available()
-    without = f"ZSTD and GZIP are decompressed on the host: pip install 'dgpuread[nvcomp-{extra}]'"
+    without = f"ZSTD and GZIP are decompressed on the host: {cuda.install.command('nvcomp-')}"
     yield Finding("nvCOMP", nvcomp, "decompresses ZSTD and GZIP" if nvcomp else without)
-    install = f"pip install 'dgpuread[{extra}]'"
-    yield _package("dask_cuda", "dask-cuda", "a local cluster uses one GPU and never spills", install)
-    yield _package("cupy", "CuPy", "to_cupy() needs it", install)
+    yield _package("dask_cuda", "dask-cuda", "a local cluster uses one GPU and never spills")
+    yield _package("cupy", "CuPy", "to_cupy() needs it")
     for what, measure, possible in (("kernels", _kernel, not no_compiler), ("host to device", _rates, True)):
         if possible and not absent:
             try:

@@ -3,7 +3,7 @@
 All work goes on the calling thread's default stream, inside `finishing()`.
 """
 
-from dgpuread.cuda import nvcomp
+from dgpuread.cuda import install, nvcomp
 from dgpuread.cuda.blocks import release_unused
 from dgpuread.cuda.driver import device_info, finishing, synchronize, unavailable_reason
 from dgpuread.cuda.kernels import Module, blocks_for
@@ -24,6 +24,7 @@ __all__ = [
     "empty",
     "fill",
     "finishing",
+    "install",
     "nvcomp",
     "pinned_empty",
     "prefix_sum",

@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from dgpuread.cuda import driver
+from dgpuread.cuda import driver, install
 from dgpuread.errors import DeviceError
 
 OPTIONS = ("--std=c++17", "--device-int128", "--generate-line-info", "--fmad=false")
@@ -30,8 +30,7 @@ def missing_reason() -> str | None:
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError):
-        major = 13 if driver.unavailable_reason() else min(13, driver.device_info().driver_version // 1000)
-        return f"NVRTC, which compiles the kernels, is missing: pip install 'dgpuread[cu{major}]'"
+        return f"NVRTC, which compiles the kernels, is missing: {install.command()}"
     return None
 
 

@@ -20,6 +20,7 @@ from dgpuread.errors import DeviceError, OutOfMemoryError
 
 LIBRARY = "libcuda.so.1"
 STREAM = 2  # CU_STREAM_PER_THREAD: the same handle on every thread, and a different stream on each
+_GET_DRIVER = "on Ubuntu: sudo ubuntu-drivers install"
 OLDEST_DRIVER = 12000
 OLDEST_ARCHITECTURE = 75
 
@@ -106,13 +107,13 @@ def unavailable_reason() -> str | None:
     try:
         function("cuInit")
     except OSError:
-        return "no NVIDIA driver is installed (libcuda.so.1 was not found); install one that supports CUDA 12 or later"
+        return f"no NVIDIA driver is installed (libcuda.so.1 was not found); {_GET_DRIVER}"
     try:
         info = device_info()
     except DeviceError as error:
         return f"the NVIDIA driver offers no GPU: {error}"
     if info.driver_version < OLDEST_DRIVER:
-        return "the NVIDIA driver is older than CUDA 12; update it"
+        return f"the NVIDIA driver is older than CUDA 12; {_GET_DRIVER}"
     if info.architecture < OLDEST_ARCHITECTURE:
         return f"the {info.name} is older than Turing (sm_{OLDEST_ARCHITECTURE})"
     return None

@@ -126,9 +126,10 @@ def _gpu_cluster(n_workers: int | None, gpus: Any, spill: int | None, options: d
         from dask_cuda.device_host_file import DeviceHostFile
         from dask_cuda.utils import cuda_visible_devices
     except ImportError as error:
+        remedy = cuda.install.command()
         if spill or gpus is not None:
-            raise DeviceError(f"choosing GPUs and spilling need dask-cuda: pip install dask-cuda ({error})") from None
-        logger.warning("dask-cuda is not installed, so the workers use the first GPU alone and never spill")
+            raise DeviceError(f"choosing GPUs and spilling need dask-cuda ({error}): {remedy}") from None
+        logger.warning("dask-cuda is not installed, so the workers use the first GPU alone and never spill: %s", remedy)
         return LocalCluster(n_workers=n_workers or 1, **options)
     gpus = cuda_visible_devices(0) if gpus is None else gpus
     visible = gpus.split(",") if isinstance(gpus, str) else list(map(str, gpus))

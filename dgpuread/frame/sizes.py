@@ -16,7 +16,7 @@ from dgpuread.frame.plan import SIDES, Node
 from dgpuread.ops.expressions import Call, ColumnRef, Expression, columns_of
 from dgpuread.ops.join_shuffle import Span
 from dgpuread.ops.types import TEMPORAL, family, value_type
-from dgpuread.scan.estimates import _value_range
+from dgpuread.scan.estimates import value_range
 from dgpuread.table.column import Layout, item_width, layout_of
 
 _SHARE_KEPT = {"eq": 0.1, "isin": 0.2, "is_null": 0.1, "ne": 0.9}  # the customary guesses
@@ -166,7 +166,7 @@ def span_of(node: plan.Scan, name: str) -> Span:
     extent = node.dataset.extent
     if family(value_type(node.schema.field(name).type)) not in {"integer", "decimal", *TEMPORAL}:
         return None
-    return _value_range(extent, name, extent.slots_of(extent.rows))
+    return value_range(extent, name, extent.slots_of(extent.rows))
 
 
 def _computed(value: Expression, kind: pa.DataType, source: Size) -> Values:

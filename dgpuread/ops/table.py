@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from dgpuread import cuda
 from dgpuread.errors import SchemaError
 from dgpuread.ops.dispatch import Device, device_of, resolve_device
 from dgpuread.ops.serialize import Packed, allow_spilling, pack, token, unpack
@@ -81,8 +82,10 @@ class Column:
 
     def to_cupy(self) -> Any:
         """A CuPy array of numbers without nulls, with lists of equal length as a matrix. It shares device memory."""
-        import cupy
-
+        try:
+            import cupy
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError(f"to_cupy() needs CuPy: {cuda.install.command()}", name="cupy") from None
         return cupy.from_dlpack(Column(self.name, _moved(self.data, "gpu")))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -75,7 +75,7 @@ def _number(scalar: pa.Scalar) -> float:
     return int.from_bytes(value[:PREFIX_BYTES].ljust(PREFIX_BYTES, b"\0")) if isinstance(value, bytes) else value
 
 
-def _value_range(extent: Extent, key: str, slots: np.ndarray) -> tuple[float, float] | None:
+def value_range(extent: Extent, key: str, slots: np.ndarray) -> tuple[float, float] | None:
     """The least and the greatest bound of a flat column as machine values, where its files agree on its type."""
     kind, lows, highs = types.value_type(extent.catalog.type(key)), [], []
     for stored in extent.stored([key], slots):
@@ -100,7 +100,7 @@ def distinct_values(extent: Extent, key: str, slots: np.ndarray) -> int:
     group = types.family(types.value_type(catalog.type(key)))
     if group in ("other", "null") or not count:
         return count
-    if group not in ("float", *types.TEXT) and (span := _value_range(extent, key, slots)):
+    if group not in ("float", *types.TEXT) and (span := value_range(extent, key, slots)):
         count = min(count, int(span[1] - span[0]) + 1)
     chunks = np.concatenate([stored.chunks.reshape(-1) for stored in extent.stored([key], slots)])
     dictionaries = extent.extra_ranges(chunks, "dictionary")["size"]
@@ -130,7 +130,7 @@ def _passing_share(condition: Condition, extent: Extent, slots: np.ndarray) -> f
 def _share_of_op(test: Test, extent: Extent, slots: np.ndarray) -> float | None:
     if test.op == "isin":
         return None if test.on_null else min(1, len(test.values) / max(1, distinct_values(extent, test.key, slots)))
-    if test.op not in ("lt", "le", "gt", "ge") or not (span := _value_range(extent, test.key, slots)):
+    if test.op not in ("lt", "le", "gt", "ge") or not (span := value_range(extent, test.key, slots)):
         return None
     step = types.family(test.values.type) != "float"
     below = _number(test.values[0]) - span[0] + (step and test.op in ("le", "gt"))
