@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +48,13 @@ def _below(bench: Bench, case: Case, files: list[str], column: str, limit: int) 
         if peer_rows != rows:
             raise AssertionError(f"cuDF kept {peer_rows:,} rows, and dgpuread {rows:,}")
     for file in {"none": [], "sample": files[:1], "all": files}[bench.check]:
-        expected = _without_views(pq.read_table(file)).filter(pc.field(column) < limit)
+        expected = _whole(file).filter(pc.field(column) < limit)
         case.check(_without_views(dgr.read_table(file, filters=filters, device=bench.device).to_arrow()), expected)
+
+
+@functools.lru_cache(maxsize=1)
+def _whole(file: str) -> pa.Table:
+    return _without_views(pq.read_table(file))
 
 
 def _without_views(table: pa.Table) -> pa.Table:

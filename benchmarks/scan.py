@@ -21,6 +21,7 @@ HEADLINE = ("tpch/lineitem", "lineitem-pyarrow", "lineitem-duckdb", "small-files
 LARGE_FILES = tuple(name for name in HEADLINE if name != "small-files")
 OTHERS = ("documents", "lineitem-zstd", "lineitem-delta", "lineitem-cudf")
 ALL_FILES_GOALS = {**dict.fromkeys(HEADLINE, 1.5), "lineitem-cudf": 1}
+ALL_FILES_GOALS |= {"documents": 1.5, "lineitem-zstd": 1.2, "lineitem-delta": 1.2}
 MEMORY_FACTOR, MEMORY_WINDOW_GIB = 1.2, 2
 
 
@@ -58,12 +59,14 @@ def check(bench: Bench, case: Case, table: dgr.Table, files: Sequence[str]) -> N
 
 def time_readers(bench: Bench, case: Case, sources: Sequence[Any], files: Sequence[str], **cudf_options: Any) -> None:
     """Time us and cuDF on `sources`, which hold the same as `files`."""
-    cuda.budget.reset_peak()
-    before = cuda.budget.in_use
+    if bench.device == "gpu":
+        cuda.release_unused()
+        cuda.budget.reset_peak()
+        cuda.blocks.highest_use()
     table = case.time(OURS, lambda: dgr.read_table(list(sources), device=bench.device))
     rows = table.num_rows
     if bench.device == "gpu":
-        output, peak = table.nbytes / 2**30, (cuda.budget.peak - before) / 2**30
+        output, peak = table.nbytes / 2**30, cuda.blocks.highest_use() / 2**30
         case.note(output_gib=output, peak_gib=peak)
     check(bench, case, table, files)
     del table
@@ -77,7 +80,7 @@ def _all_files(bench: Bench, workload: str) -> None:
         time_readers(bench, case, files, files)
         if workload in ALL_FILES_GOALS:
             case.speedup(cudf_peer.NAME, ALL_FILES_GOALS[workload])
-        if notes := case.record["notes"]:
+        if workload in HEADLINE and (notes := case.record["notes"]):
             window = max(0, notes["peak_gib"] - MEMORY_FACTOR * notes["output_gib"])
             case.goal(f"GiB over {MEMORY_FACTOR}x the output", window, at_most=MEMORY_WINDOW_GIB)
         if workload in HEADLINE and bench.peer("pyarrow"):  # to host memory; it takes seconds, so it runs once

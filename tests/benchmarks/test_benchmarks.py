@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, Bench
 from tests import emulator
 
 SCALE = 0.001
-SUITES = ["copies", "scan", "buffers", "scaling", "startup", "remote"]
+SUITES = ["copies", "scan", "buffers", "scaling", "snappy", "filters", "startup", "remote"]
 without_a_gpu = pytest.mark.skipif(not emulator.active(), reason="with a GPU, run the benchmark itself")
 
 
