@@ -226,7 +226,7 @@ def _check_report(report: Path, urls: Sequence[Sequence[str]], output: str | Non
 def _run_job(urls: Sequence[Sequence[str]], join: dict[str, Any] | None, options: dict[str, Any]) -> None:
     from dgpuread.cli.folder import Folder
     from dgpuread.cli.job import Job
-    from dgpuread.cli.layout import output_faults
+    from dgpuread.cli.output import output_faults
     from dgpuread.cli.query import Input, Query
     from dgpuread.cli.report import Report
     from dgpuread.cli.workers import Workers

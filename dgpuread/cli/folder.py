@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from dgpuread.io.remote import locate, name_of, retrying, run_all
+from dgpuread.io.remote import locate, name_of, retrying, run_all, speaks
 
 WORK = "_job"  # the subfolder for all that is unfinished. Readers skip a name that starts with an underscore
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}  # they have no folders and no rename, and an upload is atomic
@@ -39,8 +39,7 @@ class Folder:
 
     @property
     def _holds_objects(self) -> bool:
-        protocols = self.filesystem.protocol
-        return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+        return speaks(self.filesystem, *_OBJECT_STORES)
 
     def __str__(self) -> str:
         return self.path if self.is_local else name_of(self.filesystem, self.path)

@@ -12,15 +12,16 @@ import dgpuread
 from dgpuread.cli import manifest, output, signals
 from dgpuread.cli.folder import Folder
 from dgpuread.cli.manifest import Document
-from dgpuread.cli.messages import counted, redacted, say
+from dgpuread.cli.messages import redacted, say
 from dgpuread.cli.output import Output
-from dgpuread.cli.query import UNREADABLE, Input, Query, page_checks, plan_digest
+from dgpuread.cli.query import Input, Query, plan_digest
 from dgpuread.cli.report import Report, listed, now
+from dgpuread.cli.unreadable import UNREADABLE, page_checks
 from dgpuread.cli.workers import Workers, planning_for
 from dgpuread.errors import Error
-from dgpuread.frame.collection import calls_on
+from dgpuread.frame.collection import calls_on, chosen_plan
 from dgpuread.frame.dataframe import DataFrame
-from dgpuread.ops.display import MAX_ROWS, as_text
+from dgpuread.ops.display import MAX_ROWS, as_text, counted
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Job:
         """Planned, and without the files that have been skipped."""
         with self.report.timing("plan"), planning_for(memory):
             frame = self.query.frame(self.inputs, self.report.skipped, memory)
-            frame._planned  # noqa: B018  # cached, while the setting holds
+            chosen_plan(frame)  # cached, while the setting holds
             return frame
 
     def _skip(self, faults: dict[str, str]) -> None:
@@ -123,7 +124,7 @@ class Job:
             self.workers.client  # noqa: B018  # a cluster that does not start leaves the folder as it was
         target.begin(bool(missing))
         try:
-            tasks = calls_on(frame._planned, "write", uuid.uuid4().hex, output.write_part, target)
+            tasks = calls_on(chosen_plan(frame), "write", uuid.uuid4().hex, output.write_part, target)
             tasks = replace(tasks, keys=[tasks.keys[position] for position in missing])
             for part in self.workers.compute("compute", tasks) if missing else ():
                 written.append(part)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,15 +9,11 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from dgpuread.cli import manifest
-from dgpuread.cli.folder import Folder
-from dgpuread.cli.messages import counted
+from dgpuread.cli.output import output_faults
 from dgpuread.cli.query import LARGEST_PARTITION
 from dgpuread.decode.codecs import NVCOMP_CODECS, READABLE
 from dgpuread.errors import Error
-from dgpuread.io.remote import RemoteFile
-from dgpuread.io.sources import Sources
-from dgpuread.ops.display import printable
+from dgpuread.ops.display import counted, printable
 from dgpuread.parquet.footer import Footers
 from dgpuread.parquet.format import Codec, Encoding
 from dgpuread.parquet.thrift import Binary, Bits, Message
@@ -31,22 +26,6 @@ HEAVY_FOOTERS = 0.1  # of the bytes
 INDEXES = {"statistics": "stats", "offset_index": "offsets", "column_index": "pages", "bloom": "Bloom"}
 
 _ENTRY = Message("the footer", {3: {2: Bits("encodings"), 12: {1: Binary("old_max"), 5: Binary("max")}}})
-
-
-def output_faults(sources: Sources) -> Iterator[str]:
-    """For each folder of a job's parts among the files, why they may not be that job's whole result."""
-    folders: dict[str, Folder] = {}
-    for member in sources.members:
-        path = member.path if isinstance(member, RemoteFile) else str(member)
-        if (parent := posixpath.dirname(path)) not in folders and manifest.PART.fullmatch(posixpath.basename(path)):
-            folders[parent] = Folder(member.filesystem, parent) if isinstance(member, RemoteFile) else Folder.at(parent)
-    for folder in folders.values():
-        try:
-            if manifest.read(folder, manifest.RECORD) and folder.read(manifest.SUCCESS) is None:
-                yield f"{folder} is the output of a job that has not finished, so rows may be missing"
-            manifest.read(folder, manifest.MANIFEST)
-        except (Error, OSError) as error:
-            yield str(error)
 
 
 def _spread(values: np.ndarray) -> dict[str, int]:

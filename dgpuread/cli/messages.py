@@ -54,10 +54,6 @@ def one_line(error: BaseException) -> str:
     return " ".join(redacted("; ".join([text, *getattr(error, "__notes__", ())])).split())
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def say(text: str) -> None:
     print(f"dgpuread: {printable(redacted(text))}", file=sys.stderr, flush=True)
 

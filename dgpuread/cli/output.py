@@ -10,7 +10,7 @@ import io
 import posixpath
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -21,7 +21,8 @@ from dgpuread.cli.folder import WORK, Folder
 from dgpuread.cli.manifest import MANIFEST, RECORD, SUCCESS, Document
 from dgpuread.errors import Error
 from dgpuread.io.listing import HIDDEN
-from dgpuread.io.sources import open_sources
+from dgpuread.io.remote import RemoteFile
+from dgpuread.io.sources import Sources, open_sources
 from dgpuread.ops.table import Table
 from dgpuread.scan.footers import read_footers, unreadable_files
 from dgpuread.scan.requests import run
@@ -77,6 +78,22 @@ def former_job(folder: Folder, existing: dict[str, str], overwrite: bool, resume
         if not _is_replaceable(name, kind):
             raise Error(f"--overwrite replaces only Parquet output, and {folder} holds {name}")
     return None
+
+
+def output_faults(sources: Sources) -> Iterator[str]:
+    """For each folder of a job's parts among the files, why they may not be that job's whole result."""
+    folders: dict[str, Folder] = {}
+    for member in sources.members:
+        path = member.path if isinstance(member, RemoteFile) else str(member)
+        if (parent := posixpath.dirname(path)) not in folders and manifest.PART.fullmatch(posixpath.basename(path)):
+            folders[parent] = Folder(member.filesystem, parent) if isinstance(member, RemoteFile) else Folder.at(parent)
+    for folder in folders.values():
+        try:
+            if manifest.read(folder, RECORD) and folder.read(SUCCESS) is None:
+                yield f"{folder} is the output of a job that has not finished, so rows may be missing"
+            manifest.read(folder, MANIFEST)
+        except (Error, OSError) as error:
+            yield str(error)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -14,24 +14,20 @@ from fsspec.utils import glob_translate
 from dgpuread.cli.folder import Folder
 from dgpuread.cli.manifest import Document
 from dgpuread.cli.messages import one_line, redacted
-from dgpuread.errors import CorruptFileError, Error, UnsupportedError
+from dgpuread.errors import Error
 from dgpuread.frame import plan
-from dgpuread.frame.collection import Tasks
+from dgpuread.frame.collection import chosen_plan
 from dgpuread.frame.dataframe import DataFrame
 from dgpuread.frame.explain import explained
-from dgpuread.frame.graph import Builder
 from dgpuread.frame.inputs import read_parquet
 from dgpuread.frame.strategy import PARTITIONS_IN_MEMORY
 from dgpuread.io.listing import WILDCARD, glob_root
 from dgpuread.io.sources import Sources, open_sources
-from dgpuread.ops.expressions import columns_of
 from dgpuread.ops.query import parse_query
 from dgpuread.scan.dataset import Options, for_source
 from dgpuread.scan.footers import unreadable_files
-from dgpuread.scan.pieces import Piece, read_piece
 
 LARGEST_PARTITION = 512 << 20  # one thread of the host encodes a part, and a failure loses the work on it
-UNREADABLE = (CorruptFileError, UnsupportedError, OSError)
 
 
 def _digest(value: Any) -> str:
@@ -128,51 +124,8 @@ class Query:
         return frame if self.columns is None else frame[self.columns]
 
 
-def _scans(node: plan.Node) -> Iterator[plan.Scan]:
-    if isinstance(node, plan.Scan):
-        yield node
-    for part in node.inputs:
-        yield from _scans(part)
-
-
 def plan_digest(frame: DataFrame) -> str:
     """Equal when each partition has the same rows, given the same inputs, arguments and release."""
-    node = frame._planned
-    pieces = [(piece.names, piece.files, piece.row_groups) for scan in _scans(node) for piece in scan.pieces]
+    node = chosen_plan(frame)
+    pieces = [(piece.names, piece.files, piece.row_groups) for scan in plan.scans_of(node) for piece in scan.pieces]
     return _digest([explained(node), pieces])
-
-
-def page_checks(frame: DataFrame, token: str) -> Tasks:
-    """Tasks that read all that the frame might, and each give the unreadable files of one piece."""
-    tasks = Builder("auto")
-    for scan in _scans(frame._planned):
-        columns = scan.columns and sorted({*scan.columns, *(columns_of(scan.predicate) if scan.predicate else ())})
-        for piece in scan.pieces:
-            tasks.add((f"check-{token}", len(tasks.graph)), _unreadable_pages, piece, columns, scan.device)
-    return Tasks(tasks.graph, list(tasks.graph))
-
-
-def _unreadable_pages(piece: Piece, columns: Sequence[str] | None, device: str) -> dict[str, str]:
-    try:
-        read_piece(piece, columns, None, device)
-    except UNREADABLE as error:
-        if (count := len(piece.sources)) == 1:
-            return {piece.names[0]: one_line(error)}
-        first, second = (_some_files(piece, *span) for span in ((0, count // 2), (count // 2, count)))
-    else:
-        return {}
-    return _unreadable_pages(first, columns, device) | _unreadable_pages(second, columns, device)
-
-
-def _some_files(piece: Piece, start: int, stop: int) -> Piece:
-    groups = [
-        (file - start, group) for file, group in zip(piece.files, piece.row_groups, strict=True) if start <= file < stop
-    ]
-    return replace(
-        piece,
-        sources=piece.sources.take(range(start, stop)),
-        tail_bytes=piece.tail_bytes[start:stop],
-        constants={name: values[start:stop] for name, values in piece.constants.items()},
-        files=[file for file, _ in groups],
-        row_groups=[group for _, group in groups],
-    )

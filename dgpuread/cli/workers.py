@@ -17,7 +17,7 @@ from distributed import Client, KilledWorker, as_completed
 from distributed.utils import silence_logging_cmgr
 
 from dgpuread.cli import signals, tally
-from dgpuread.cli.messages import counted, say
+from dgpuread.cli.messages import say
 from dgpuread.cli.progress import progress
 from dgpuread.cli.report import Report
 from dgpuread.errors import Error, OutOfMemoryError
@@ -25,6 +25,7 @@ from dgpuread.frame.cluster import SPILL_SHARE, cluster, set_up_workers
 from dgpuread.frame.collection import Tasks
 from dgpuread.frame.running import SLOTS
 from dgpuread.frame.strategy import MEMORY_SETTING, planned_memory
+from dgpuread.ops.display import counted
 
 POLL_SECONDS = 0.05
 STATUS_SECONDS = 0.5

@@ -140,6 +140,11 @@ class Lazy(DaskMethodsMixin):
         print(explained(self._planned))
 
 
+def chosen_plan(collection: Lazy) -> Node:
+    """Its plan with every choice made, under the settings of the first call. A method would hide a column's name."""
+    return collection._planned
+
+
 class Rows(Lazy):
     """What a DataFrame and a Series share: rows in partitions."""
 

@@ -19,12 +19,12 @@ from dgpuread.frame.groupby import GroupBy, grouped, numeric
 from dgpuread.frame.series import Scalar, Series
 from dgpuread.frame.view import View
 from dgpuread.ops.display import as_html, as_text
-from dgpuread.ops.distinct import check_flat
 from dgpuread.ops.expressions import Expression, Formula, Literal, call, columns_of, joined, substitute
 from dgpuread.ops.groupby import Aggregate
 from dgpuread.ops.join_plan import plan_join
 from dgpuread.ops.query import parse_query
 from dgpuread.ops.sort import check_sort
+from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table
 from dgpuread.ops.types import arrow_type
 

@@ -9,7 +9,7 @@ from dask.utils import format_bytes
 from dgpuread.frame import plan
 from dgpuread.frame.plan import SIDES, Node
 from dgpuread.frame.sizes import size_of
-from dgpuread.ops.display import printable
+from dgpuread.ops.display import counted, printable
 from dgpuread.ops.expressions import ColumnRef
 
 _LISTED = 20
@@ -30,7 +30,7 @@ def _lines(node: Node, indent: str, shared: dict[Node, int], filters: Iterable[p
     if isinstance(node, plan.Sieve):
         yield from _lines(node.input, indent, shared, node.filters)
         return
-    yield f"{indent}{_step(node)}  ({_counted(size_of(node).partitions, 'partition')})"
+    yield f"{indent}{_step(node)}  ({counted(size_of(node).partitions, 'partition')})"
     if isinstance(node, plan.Scan) and node.predicate is not None:
         yield f"{indent}  where {node.predicate}"
     for each in filters:
@@ -39,10 +39,6 @@ def _lines(node: Node, indent: str, shared: dict[Node, int], filters: Iterable[p
         yield f"{indent}  where {_listed(each.columns)} passes the range and Bloom filter of {keys}{proviso}"
     for part in node.inputs:
         yield from _lines(part, f"{indent}  ", shared)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -54,7 +50,7 @@ def _step(node: Node) -> str:
     match node:
         case plan.Scan():
             names = list(dict.fromkeys(name for piece in node.pieces for name in piece.names))
-            files = f"{names[0]} and {_counted(len(names) - 1, 'more file')}" if len(names) > 1 else "".join(names)
+            files = f"{names[0]} and {counted(len(names) - 1, 'more file')}" if len(names) > 1 else "".join(names)
             stages = "" if node.fuse else ", as read, copy and decode tasks"
             return f"Scan {_listed(node.paths.values())} from {files or 'no file'}{stages}"
         case plan.Stored():

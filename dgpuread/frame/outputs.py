@@ -21,7 +21,7 @@ from dgpuread.frame.collection import calls_on
 from dgpuread.frame.graph import refs
 from dgpuread.frame.plan import Node
 from dgpuread.frame.sizes import size_of
-from dgpuread.ops.distinct import check_flat
+from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table
 
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq", ".crc")

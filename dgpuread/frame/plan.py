@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from dgpuread.errors import UnsupportedError
 from dgpuread.ops.expressions import ColumnRef, Expression
-from dgpuread.ops.groupby import Aggregate, GroupBy
+from dgpuread.ops.groupby import Aggregate, GroupPlan
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
 from dgpuread.ops.join_shuffle import MAX_BLOOM_ROWS, Span
 from dgpuread.ops.table import field_index
@@ -217,8 +217,8 @@ class Group(Grouping):
     dropna: bool = True
 
     @functools.cached_property
-    def steps(self) -> GroupBy:
-        return GroupBy(self.input.schema, self.keys, self.aggregates, self.dropna)
+    def steps(self) -> GroupPlan:
+        return GroupPlan(self.input.schema, self.keys, self.aggregates, self.dropna)
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -289,6 +289,14 @@ def bottom_up(root: Node) -> list[Node]:
         else:
             ordered[pending.pop()] = None
     return list(ordered)
+
+
+def scans_of(node: Node) -> Iterator[Scan]:
+    """From left to right, each as often as it is used."""
+    if isinstance(node, Scan):
+        yield node
+    for part in node.inputs:
+        yield from scans_of(part)
 
 
 @contextmanager

@@ -87,9 +87,10 @@ def _version(info: Mapping[str, Any]) -> dict[str, str]:
     return {key: str(value.timestamp() if hasattr(value, "timestamp") else value) for key, value in known.items()}
 
 
-def _speaks(filesystem: Any, protocol: str) -> bool:
-    protocols = filesystem.protocol
-    return protocol in ([protocols] if isinstance(protocols, str) else protocols)
+def speaks(filesystem: Any, *protocols: str) -> bool:
+    """Whether the file system serves any of these protocols."""
+    own = filesystem.protocol
+    return not set(protocols).isdisjoint([own] if isinstance(own, str) else own)
 
 
 @dataclass(eq=False)
@@ -205,7 +206,7 @@ def read_remote(wanted: Mapping[RemoteFile, Wanted]) -> None:
 def list_remote(urls: list[str], options: Mapping[str, Any] | None, filesystem: Any, listing: Listing) -> None:
     """Add the files that URLs, or paths on `filesystem`, name."""
     located = [locate(url, options, filesystem) for url in urls]
-    for local, places in itertools.groupby(located, lambda place: _speaks(place[0], "local")):
+    for local, places in itertools.groupby(located, lambda place: speaks(place[0], "local")):
         if local:
             list_local([path for _, path in places], listing)
             continue
@@ -244,7 +245,7 @@ def name_of(filesystem: Any, path: str) -> str:
 def _find(filesystem: Any, path: str) -> list[tuple[RemoteFile, str]]:
     """The files of one path, folder or glob, each with its path from the root."""
     filesystem.invalidate_cache()
-    web = _speaks(filesystem, "http")  # where "?" starts a query, and only a page of links can be listed
+    web = speaks(filesystem, "http")  # where "?" starts a query, and only a page of links can be listed
     if "*" in path.partition("?")[0] if web else WILDCARD.search(path) and not filesystem.exists(path):
         root = glob_root(path)
         found = filesystem.glob(path, detail=True)

@@ -14,9 +14,9 @@ from dgpuread.errors import SchemaError
 from dgpuread.ops.dispatch import or_on_cpu
 from dgpuread.ops.distinct import Groups, striding_blocks
 from dgpuread.ops.gather import gather
-from dgpuread.ops.hashing import address, is_flat
 from dgpuread.ops.sort_key import comparable, sort_keys
-from dgpuread.table.column import AnyColumn, DeviceColumn, item_width
+from dgpuread.ops.types import is_flat
+from dgpuread.table.column import AnyColumn, DeviceColumn, address, item_width
 
 KERNELS = cuda.Module("ops/aggregate.cu")
 

@@ -17,9 +17,8 @@ from dgpuread import cuda
 from dgpuread.ops.aggregate import device_ids, host_doubles, host_ids, unit_of
 from dgpuread.ops.dispatch import or_on_cpu
 from dgpuread.ops.distinct import Groups
-from dgpuread.ops.hashing import address
 from dgpuread.ops.sort_key import sort_keys
-from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes
+from dgpuread.table.column import AnyColumn, DeviceColumn, address, bitmap_bytes
 
 KERNELS = cuda.Module("ops/aggregate_moments.cu")
 

@@ -12,9 +12,8 @@ from dgpuread import cuda
 from dgpuread.errors import SchemaError, UnsupportedError
 from dgpuread.ops.dictionary import deduplicate
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.hashing import address
 from dgpuread.ops.table import Table
-from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, bitmap_bytes
+from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, address, bitmap_bytes
 from dgpuread.table.stats import ScanStats
 
 KERNELS = cuda.Module("ops/concat.cu")

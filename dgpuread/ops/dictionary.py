@@ -9,9 +9,10 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.ops.dispatch import or_on_cpu
 from dgpuread.ops.gather import gather
-from dgpuread.ops.hashing import is_flat, reading_of
+from dgpuread.ops.hashing import reading_of
 from dgpuread.ops.mask import true_rows
 from dgpuread.ops.multimap import build_multimap
+from dgpuread.ops.types import is_flat
 from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, child_types, item_width, layout_of
 
 KERNELS = cuda.Module("ops/dictionary.cu")

@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _shortened(text: str) -> str:
     text = printable(text[: MAX_CELL + 1])
     return text if len(text) <= MAX_CELL else text[: MAX_CELL - len(GAP)] + GAP
@@ -73,9 +77,7 @@ def _grid(table: Table, unknown_rows: bool) -> list[list[str]]:
 
 
 def _summary(table: Table) -> str:
-    counts = {"row": table.num_rows, "column": len(table.columns)}
-    size = " x ".join(f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())
-    return f"{size} on the {table.device.upper()}"
+    return f"{counted(table.num_rows, 'row')} x {counted(len(table.columns), 'column')} on the {table.device.upper()}"
 
 
 def as_text(table: Table, summary: str | None = None) -> str:

@@ -11,11 +11,11 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.gather import take
-from dgpuread.ops.hashing import address, column_views
+from dgpuread.ops.hashing import column_views
 from dgpuread.ops.mask import index_type
 from dgpuread.ops.sort_key import check_flat, comparable, sort_keys
 from dgpuread.ops.table import Table
-from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes
+from dgpuread.table.column import AnyColumn, DeviceColumn, address, bitmap_bytes
 
 KERNELS = cuda.Module("ops/distinct.cu")
 SMALL_SLOTS = 1 << 16  # tried first, since most groupings have few groups

@@ -16,11 +16,10 @@ import pyarrow.compute as pc
 
 from dgpuread import cuda
 from dgpuread.ops.evaluate_cpu import WIDE_MARGIN, to_machine
-from dgpuread.ops.hashing import address
 from dgpuread.ops.steps import Step, in_order
 from dgpuread.ops.types import BYTES, INT128, INT256, machine_type
 from dgpuread.table.arrow import fixed_values, string_bytes
-from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, item_width, layout_of
+from dgpuread.table.column import DeviceColumn, Layout, address, bitmap_bytes, item_width, layout_of
 
 KERNELS = cuda.Module("ops/evaluate.cu")
 HEADER = cuda.Module("ops/evaluate.cuh")

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
-from dgpuread.ops.hashing import address, value_type
 from dgpuread.ops.table import Table
+from dgpuread.ops.types import plain_type
 from dgpuread.table.arrow import to_device
-from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, bitmap_bytes, item_width, layout_of
+from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, address, bitmap_bytes, item_width, layout_of
 
 KERNELS = cuda.Module("ops/gather.cu")
 WIDEST_LOAD = 16
@@ -23,7 +23,7 @@ WIDEST_LOAD = 16
 
 def _roomy(kind: pa.DataType) -> pa.DataType:
     """`kind` with 64-bit offsets in place of views and 32-bit ones, and values in place of dictionaries."""
-    kind = value_type(kind)
+    kind = plain_type(kind)
     if layout_of(kind) is Layout.BYTES:
         return pa.large_binary()
     fields = [kind.field(i).with_type(_roomy(kind.field(i).type)) for i in range(kind.num_fields)]
@@ -73,6 +73,11 @@ def gather(columns: Sequence[AnyColumn], indices: AnyColumn, negative_is_null: b
 
 def take(table: Table, indices: AnyColumn) -> Table:
     return replace(table, columns=tuple(gather(table.columns, indices)), num_rows=len(indices))
+
+
+def take_listed(table: Table, rows: np.ndarray) -> Table:
+    """`take`, for indices that are in host memory."""
+    return take(table, Table.from_arrow(pa.table({"row": rows}), table.device).columns[0])
 
 
 @or_on_cpu(lambda columns, start, length: [column.slice(start, length) for column in columns])

@@ -80,7 +80,7 @@ def aggregate_type(aggregate: Aggregate, schema: pa.Schema) -> pa.DataType:
     raise SchemaError(f"cannot take the {function} of column {aggregate.column!r}, of type {kind}")
 
 
-class GroupBy:
+class GroupPlan:
     """A checked plan for tables of one schema. It holds no data, and can be pickled.
 
     Groups come in order of first appearance, with the keys as the first columns. With no keys there is one row.
@@ -191,5 +191,5 @@ def _count_distinct(groups: Groups, column: AnyColumn) -> AnyColumn:
 
 
 @or_on_cpu(lambda table, plan, partials, last: plan._step(table, partials, last))
-def _run(table: Table, plan: GroupBy, partials: bool, last: bool) -> Table:
+def _run(table: Table, plan: GroupPlan, partials: bool, last: bool) -> Table:
     return plan._step(table, partials, last)

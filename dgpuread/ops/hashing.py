@@ -10,32 +10,18 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.errors import SchemaError
 from dgpuread.ops.dispatch import or_on_cpu
+from dgpuread.ops.types import is_flat, plain_type
 from dgpuread.table.arrow import fixed_values, string_bytes, valid_rows
-from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, item_width, layout_of, storage_type
+from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, address, item_width, layout_of
 
 KERNELS = cuda.Module("ops/hashing.cu")
-
-
-def address(buffer: cuda.Buffer | None) -> int:
-    """What a struct's pointer field holds for `buffer`."""
-    return 0 if buffer is None else buffer.ptr
-
-
-def value_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, under any extension type or dictionary."""
-    kind = storage_type(kind)
-    return storage_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
-
-
-def is_flat(kind: pa.DataType) -> bool:
-    return layout_of(value_type(kind)) in (Layout.FIXED, Layout.BYTES)
 
 
 def reading_of(kind: pa.DataType) -> str:
     """The `Reading` of rows.cuh for a key of this type."""
     if not is_flat(kind):
         raise SchemaError(f"a column of type {kind} cannot be a key")
-    kind = value_type(kind)
+    kind = plain_type(kind)
     if layout_of(kind) is Layout.BYTES or item_width(kind) not in (1, 2, 4, 8):
         return "BYTES"
     return "FLOATING" if pa.types.is_floating(kind) else "INTEGER"

@@ -18,12 +18,20 @@ from dgpuread.ops import _capsules
 from dgpuread.ops.cast import cast
 from dgpuread.ops.dictionary import decode_dictionary
 from dgpuread.ops.evaluate_gpu import ALIGNMENT
-from dgpuread.ops.hashing import address
 from dgpuread.ops.interop import Loan, launch, null_count
 from dgpuread.ops.table import Table
 from dgpuread.ops.types import arrow_type, family, zone_of
 from dgpuread.table.arrow import MAX_OFFSET, to_device
-from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, child_types, item_width, layout_of, storage_type
+from dgpuread.table.column import (
+    DeviceColumn,
+    Layout,
+    address,
+    bitmap_bytes,
+    child_types,
+    item_width,
+    layout_of,
+    storage_type,
+)
 
 if TYPE_CHECKING:
     from dgpuread.ops._capsules import Node

@@ -15,11 +15,11 @@ from dgpuread import cuda
 from dgpuread.ops.cast import cast
 from dgpuread.ops.dictionary import decode_dictionary
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.hashing import column_views, value_type
+from dgpuread.ops.hashing import column_views
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
-from dgpuread.ops.multimap_cpu import comparable
+from dgpuread.ops.multimap_cpu import equality_form
 from dgpuread.ops.table import Table
-from dgpuread.ops.types import TEMPORAL, common_type, family, ticks
+from dgpuread.ops.types import TEMPORAL, common_type, family, plain_type, ticks
 from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, layout_of
 
 KERNELS = cuda.Module("ops/join_keys.cu")
@@ -32,12 +32,12 @@ def join_keys(table: Table, plan: JoinPlan, side: Side) -> list[AnyColumn]:
 def comparable_keys(columns: Sequence[AnyColumn], plan: JoinPlan, side: Side) -> list[AnyColumn]:
     others = plan.key_fields(other_side(side))
     return [
-        key for column, other in zip(columns, others, strict=True) for key in _against(column, value_type(other.type))
+        key for column, other in zip(columns, others, strict=True) for key in _against(column, plain_type(other.type))
     ]
 
 
 def _against(column: AnyColumn, other: pa.DataType) -> list[AnyColumn]:
-    own = value_type(column.type)
+    own = plain_type(column.type)
     if own == other or layout_of(own) is layout_of(other) is Layout.BYTES:
         return [column]
     column, families = decode_dictionary(column), {family(own), family(other)}
@@ -62,14 +62,14 @@ def _converted_type(kind: pa.DataType, conversion: str) -> pa.DataType:
 
 
 def _convert_on_cpu(column: pa.ChunkedArray, conversion: str, divisor: int = 1) -> list[pa.ChunkedArray]:
-    values = comparable(column)
+    values = equality_form(column)
     words = values.fill_null(0).to_numpy()
     if conversion == "DIVIDE":
         words, odd = words // divisor, words % divisor != 0
     elif conversion == "TO_SIGNED":
         odd = words < 0
     else:
-        words = words.view(np.uint64) if value_type(column.type) == pa.uint64() else words
+        words = words.view(np.uint64) if plain_type(column.type) == pa.uint64() else words
         magnitudes = np.abs(words).view(np.uint64)
         odd = magnitudes // np.maximum(magnitudes & -magnitudes, 1) >> KERNELS.constant("DOUBLE_BITS") != 0
         words = words.astype(np.float64)
@@ -81,7 +81,7 @@ def _convert_on_cpu(column: pa.ChunkedArray, conversion: str, divisor: int = 1) 
 def _convert(column: AnyColumn, conversion: str, divisor: int = 1) -> list[AnyColumn]:
     length, threads = len(column), KERNELS.constant("THREADS")
     words, odd = cuda.empty(8 * length), cuda.empty(length)
-    settings = (KERNELS.constant(conversion), divisor, value_type(column.type) != pa.uint64())
+    settings = (KERNELS.constant(conversion), divisor, plain_type(column.type) != pa.uint64())
     KERNELS.launch(
         "convert_key", cuda.blocks_for(length, threads), threads, column_views([column]), length, *settings, words, odd
     )

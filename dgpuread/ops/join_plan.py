@@ -11,9 +11,8 @@ from typing import Literal
 import pyarrow as pa
 
 from dgpuread.errors import SchemaError
-from dgpuread.ops.hashing import is_flat, value_type
 from dgpuread.ops.table import field_index
-from dgpuread.ops.types import common_type
+from dgpuread.ops.types import common_type, is_flat, plain_type
 
 Side = Literal["left", "right"]
 Names = str | Sequence[str] | None
@@ -136,7 +135,7 @@ def _check_comparable(a: pa.Field, b: pa.Field) -> None:
     if not is_flat(a.type) or not is_flat(b.type):
         raise SchemaError(f"{problem}: a key cannot be nested")
     try:
-        common_type(value_type(a.type), value_type(b.type))
+        common_type(plain_type(a.type), plain_type(b.type))
     except SchemaError:
         raise SchemaError(f"{problem}: convert one of them first") from None
 

@@ -9,7 +9,6 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dgpuread.ops.aggregate import Reduction, reduce_groups
 from dgpuread.ops.bloom import bloom_filter, might_contain
@@ -17,8 +16,8 @@ from dgpuread.ops.dictionary import decode_dictionary
 from dgpuread.ops.dispatch import device_of
 from dgpuread.ops.distinct import Groups
 from dgpuread.ops.expressions import Call, ColumnRef, Expression, Formula, Literal, col, joined
-from dgpuread.ops.gather import slice_rows, take
-from dgpuread.ops.hashing import hash_rows, value_type
+from dgpuread.ops.gather import slice_rows, take, take_listed
+from dgpuread.ops.hashing import hash_rows
 from dgpuread.ops.join_keys import comparable_keys, join_keys
 from dgpuread.ops.join_plan import JoinPlan, Side, other_side
 from dgpuread.ops.literals import raw_value
@@ -26,7 +25,7 @@ from dgpuread.ops.multimap import build_multimap
 from dgpuread.ops.pairs import rows_where
 from dgpuread.ops.partition import partition_by
 from dgpuread.ops.table import Column, Table
-from dgpuread.ops.types import family, ticks
+from dgpuread.ops.types import family, plain_type, ticks
 from dgpuread.table.column import AnyColumn
 from dgpuread.table.stats import ScanStats
 
@@ -38,23 +37,19 @@ _ORDERED = {"integer", "decimal", "date", "timestamp", "time", "duration", "stri
 Span = tuple[float, float] | None  # the least and the greatest machine value of a column, if they are known
 
 
-def partition_side(table: Table, plan: JoinPlan, side: Side, count: int, seed: int = 0) -> list[Table]:
+def partition_side(table: Table, plan: JoinPlan, side: Side, count: int) -> list[Table]:
     """`count` buckets, such that rows of the two sides that match have the same one, whatever their keys' types."""
-    return partition_by(table, join_keys(table, plan, side), count, seed)
-
-
-def _take_listed(table: Table, rows: np.ndarray) -> Table:
-    return take(table, Table.from_arrow(pa.table({"row": rows}), table.device).columns[0])
+    return partition_by(table, join_keys(table, plan, side), count)
 
 
 def hot_keys(table: Table, plan: JoinPlan, side: Side, share: float) -> Table:
     """The keys that repeat and hold at least `share` of a sample of the rows."""
     keys = replace(table.select(list(dict.fromkeys(plan.keys(side)))), scan_stats=ScanStats())
     if len(keys) > SAMPLE_ROWS:
-        keys = _take_listed(keys, np.random.default_rng(0).integers(len(keys), size=SAMPLE_ROWS))
+        keys = take_listed(keys, np.random.default_rng(0).integers(len(keys), size=SAMPLE_ROWS))
     hashes = Column("hash", hash_rows(join_keys(keys, plan, side))).to_arrow().to_numpy()
     _, rows, counts = np.unique(hashes, return_index=True, return_counts=True)
-    return _take_listed(keys, rows[counts >= max(2, share * len(keys))])
+    return take_listed(keys, rows[counts >= max(2, share * len(keys))])
 
 
 def split_hot(table: Table, plan: JoinPlan, side: Side, hot: Table, skewed: Side) -> tuple[Table, Table]:
@@ -98,7 +93,7 @@ def key_filter(
         return None
     terms: list[Expression | Formula] = []
     for own, key, span in zip_longest(plan.key_fields(side), plan.key_fields(other), spans):
-        kinds = value_type(own.type), value_type(key.type)
+        kinds = plain_type(own.type), plain_type(key.type)
         if family(kinds[0]) == family(kinds[1]) in _ORDERED:
             span = span if ticks(kinds[0]) == ticks(kinds[1]) else None
             terms += _within_range(table[own.name].data, col(key.name), plan.nulls_equal, span)

@@ -14,11 +14,11 @@ from dgpuread.table.arrow import fixed_values, valid_rows
 from dgpuread.table.column import Layout, item_width, layout_of
 
 
-def _comparable_chunk(array: pa.Array) -> pa.Array:
+def _chunk_form(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
-        return _comparable_chunk(array.storage)
+        return _chunk_form(array.storage)
     if pa.types.is_dictionary(array.type):
-        return _comparable_chunk(array.dictionary).take(array.indices)
+        return _chunk_form(array.dictionary).take(array.indices)
     if layout_of(array.type) is Layout.BYTES:
         return array.cast(pa.large_binary())
     valid = valid_rows(array)
@@ -28,9 +28,9 @@ def _comparable_chunk(array: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(item_width(array.type)), len(array), buffers)
 
 
-def comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def equality_form(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Integers or bytes that are equal where rows.cuh holds the column's values equal."""
-    return pa.chunked_array(map(_comparable_chunk, column.chunks or [pa.nulls(0, column.type)]))
+    return pa.chunked_array(map(_chunk_form, column.chunks or [pa.nulls(0, column.type)]))
 
 
 class HostMultimap:
@@ -58,9 +58,9 @@ class HostMultimap:
             found = pc.index_in(values, self._distinct[step], skip_nulls=not match_nulls)
             return found.fill_null(-1).to_numpy().astype(np.int64)
 
-        numbers = positions(comparable(keys[0]), self._nulls_equal)
+        numbers = positions(equality_form(keys[0]), self._nulls_equal)
         for key in keys[1:]:
-            digits = positions(comparable(key), self._nulls_equal)
+            digits = positions(equality_form(key), self._nulls_equal)
             numbers = positions(pa.array(numbers << 32 | digits, mask=(numbers < 0) | (digits < 0)), False)
         return numbers
 

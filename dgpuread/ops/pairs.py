@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from dgpuread import cuda
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.hashing import address
 from dgpuread.ops.mask import index_type
-from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes
+from dgpuread.table.column import AnyColumn, DeviceColumn, address, bitmap_bytes
 
 KERNELS = cuda.Module("ops/pairs.cu")
 

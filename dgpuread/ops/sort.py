@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from dgpuread import cuda
 from dgpuread.ops.concat import concat
 from dgpuread.ops.dispatch import or_on_cpu
-from dgpuread.ops.gather import gather, slice_columns, take
+from dgpuread.ops.gather import gather, slice_columns, take, take_listed
 from dgpuread.ops.mask import true_rows
 from dgpuread.ops.partition import split
 from dgpuread.ops.sort_key import check_flat, comparable, sort_keys
@@ -96,14 +96,10 @@ def top_k(table: Table, k: int, by: Sequence[str], ascending: Ascending = True, 
     return take(table, _top_rows(_keys(table, by).columns, max(0, k), flags, na_position == "first"))
 
 
-def _on(device: str, rows: np.ndarray) -> AnyColumn:
-    return Table.from_arrow(pa.table({"rows": rows}), device).columns[0]
-
-
 def sample_keys(table: Table, by: Sequence[str], count: int = 1024) -> Table:
     """Up to `count` rows' keys for `choose_splitters`, in host memory, each with the number of rows it stands for."""
     rows, weights = _spread_rows(table.num_rows, min(count, table.num_rows))
-    sample = take(_keys(table, by), _on(table.device, rows)).to_arrow()
+    sample = take_listed(_keys(table, by), rows).to_arrow()
     return Table.from_arrow(sample.append_column("weight", pa.array(weights)), "cpu")
 
 
@@ -116,7 +112,7 @@ def choose_splitters(
     sample = sort_table(sample, keys, ascending, na_position)
     reached = np.cumsum(np.asarray(sample["weight"].data))
     rows = np.searchsorted(reached, np.arange(1, parts) * reached[-1] / parts) if len(reached) else reached
-    return take(sample.select(keys), _on("cpu", rows))
+    return take_listed(sample.select(keys), rows)
 
 
 def _ranges_on_cpu(keys: Table, length: int, ascending: list[bool], na_position: str) -> pa.ChunkedArray:

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from dgpuread import cuda
 from dgpuread.errors import SchemaError
 from dgpuread.ops.dictionary import decode_dictionary
-from dgpuread.ops.hashing import column_views, is_flat, value_type
+from dgpuread.ops.hashing import column_views
 from dgpuread.ops.table import field_index
+from dgpuread.ops.types import is_flat, plain_type
 from dgpuread.table.column import DeviceColumn, Layout, layout_of, storage_type
 
 DECLARATIONS = cuda.Module("ops/sort_key.cuh")
@@ -27,13 +28,13 @@ def check_flat(schema: pa.Schema, names: Sequence[str], action: str) -> None:
 
 def is_text(kind: pa.DataType) -> bool:
     """Whether values sort byte by byte, as strings and binary of any or a fixed size do."""
-    kind = value_type(kind)
+    kind = plain_type(kind)
     return layout_of(kind) is Layout.BYTES or kind.id == pa.binary(1).id
 
 
 def _is_signed(kind: pa.DataType) -> bool:
     tests = (pa.types.is_signed_integer, pa.types.is_decimal, pa.types.is_floating, pa.types.is_temporal)
-    kind = value_type(kind)
+    kind = plain_type(kind)
     return any(test(kind) for test in tests)
 
 

@@ -44,6 +44,16 @@ def value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Like `value_type`, and without any extension type."""
+    kind = storage_type(kind)
+    return storage_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+
+
+def is_flat(kind: pa.DataType) -> bool:
+    return layout_of(plain_type(kind)) in (Layout.FIXED, Layout.BYTES)
+
+
 def family(kind: pa.DataType) -> str:
     """A key of `_FAMILIES`, or "other" for nested types and dictionaries."""
     return _family(storage_type(kind))

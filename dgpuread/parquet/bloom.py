@@ -10,8 +10,9 @@ import pyarrow as pa
 from dgpuread.parquet import _bloom
 from dgpuread.parquet.footer import Footers
 from dgpuread.parquet.format import WIDTHS, Physical
-from dgpuread.parquet.statistics import leaf_of, value_type
-from dgpuread.parquet.thrift import Choice, Message, firsts
+from dgpuread.parquet.runs import firsts
+from dgpuread.parquet.statistics import leaf_of, leaf_type
+from dgpuread.parquet.thrift import Choice, Message
 from dgpuread.parquet.tree import Node
 
 BLOCK_BYTES = 32
@@ -43,7 +44,7 @@ def may_contain(
 
 def _stored_forms(values: pa.Array, node: Node) -> list[bytes] | None:
     """All the ways in which a value equal to one of these can be stored, or None if they cannot be listed."""
-    leaf, kind = leaf_of(node), value_type(node)
+    leaf, kind = leaf_of(node), leaf_type(node)
     width = WIDTHS.get(leaf.physical, leaf.type_length)
     if leaf.physical in (Physical.BOOLEAN, Physical.INT96) or pa.types.is_null(kind):
         return None

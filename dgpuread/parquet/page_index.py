@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from dgpuread.parquet.footer import Footers
+from dgpuread.parquet.runs import firsts, positions
 from dgpuread.parquet.statistics import Bounds, make_bounds
-from dgpuread.parquet.thrift import ABSENT, Binary, Message, Rows, firsts, positions
+from dgpuread.parquet.thrift import ABSENT, Binary, Message, Rows
 from dgpuread.parquet.tree import Node
 
 PAGE = np.dtype([(name, "i8") for name in ("start", "size", "first_row", "rows")])

@@ -13,8 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dgpuread.errors import CorruptFileError, SchemaError, UnsupportedError
-from dgpuread.parquet.format import MAGIC, Physical, Repetition
-from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Field, Message, Rows, bytes_of, changes, firsts
+from dgpuread.parquet import compact
+from dgpuread.parquet.compact import BINARY, I32, I64, LIST
+from dgpuread.parquet.format import Physical, Repetition
+from dgpuread.parquet.runs import firsts
+from dgpuread.parquet.thrift import ABSENT, Binary, Choice, Field, Message, Rows, bytes_of, changes
 from dgpuread.parquet.tree import Leaf, Node
 
 MAX_DEPTH = 99  # groups and the leaf below the root, of which a list takes two. Levels then fit in a byte
@@ -166,9 +169,7 @@ class FileSchema:
         raise SchemaError(f"{self.name}: there is no column {column!r}")
 
     def _derive(self, read_dictionary: tuple[int, ...], int96_unit: str) -> list[Node]:
-        if int96_unit not in ("s", "ms", "us", "ns"):
-            raise ValueError(f'int96_unit must be "s", "ms", "us" or "ns", not {int96_unit!r}')
-        file = pa.BufferReader(MAGIC + self.footer + len(self.footer).to_bytes(4, "little") + MAGIC)
+        file = pa.BufferReader(compact.as_file(self.footer))
         try:
             reader = pq.ParquetReader()
             reader.open(
@@ -185,10 +186,10 @@ class FileSchema:
 
 
 def _footer_without_rows(elements: bytes, metadata: bytes, writer: bytes, orders: bytes) -> bytes:
-    """A FileMetaData of these encoded fields. Each field's header is its type, and then twice its id."""
-    version, num_rows, row_groups = b"\x05\x02\x02", b"\x06\x06\x00", b"\x09\x08\x0c"
-    given = ((b"\x09\x04", elements), (b"\x09\x0a", metadata), (b"\x08\x0c", writer), (b"\x09\x0e", orders))
-    return b"".join([version, num_rows, row_groups, *(header + value for header, value in given if value), b"\0"])
+    """A FileMetaData of these encoded fields, with version 1 and no row groups."""
+    fields: list[tuple[int, int, int | bytes]] = [(1, I32, 1), (3, I64, 0), (4, LIST, compact.NO_STRUCTS)]
+    given = [(2, LIST, elements), (5, LIST, metadata), (6, BINARY, writer), (7, LIST, orders)]
+    return compact.struct(*(compact.field(*each) for each in (*fields, *given) if each[2] != b""))
 
 
 def _node(element: _Element, arrow: pa.Field, definition: int, repetition: int) -> Node:

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from dgpuread.parquet.footer import Footers
 from dgpuread.parquet.format import WIDTHS, Physical
+from dgpuread.parquet.runs import bounds_of, positions
 from dgpuread.parquet.schema import FileSchema
-from dgpuread.parquet.thrift import Binary, Field, Message, positions
+from dgpuread.parquet.thrift import Binary, Field, Message
 from dgpuread.parquet.tree import Leaf, Node
 
 # A Binary that is absent lies at 0, where no value can.
@@ -36,7 +37,7 @@ class Bounds:
     all_null: np.ndarray
 
 
-def value_type(node: Node) -> pa.DataType:
+def leaf_type(node: Node) -> pa.DataType:
     """A leaf's type, without an extension or a dictionary around it."""
     kind = getattr(node.field.type, "storage_type", node.field.type)
     return kind.value_type if pa.types.is_dictionary(kind) else kind
@@ -44,7 +45,7 @@ def value_type(node: Node) -> pa.DataType:
 
 def bound_type(node: Node) -> pa.DataType:
     """A type that holds a leaf's values, and that pyarrow can compare."""
-    kind = value_type(node)
+    kind = leaf_type(node)
     return _COMPARABLE.get(kind, kind)
 
 
@@ -62,7 +63,7 @@ def chunk_bounds(footers: Footers, chunks: np.ndarray, node: Node) -> Bounds:
         old = (found["min_at"] == 0) | (found["max_at"] == 0)
         for name in ("min_at", "min_size", "max_at", "max_size"):
             found[name][old] = found[f"old_{name}"][old]
-    elif pa.types.is_decimal(value_type(node)):  # cut short, it is another number
+    elif pa.types.is_decimal(leaf_type(node)):  # cut short, it is another number
         usable = (found["min_exact"] != 0) & (found["max_exact"] != 0)
     usable &= (found["min_at"] > 0) & (found["max_at"] > 0)
     no_nulls, all_null = found["nulls"] == 0, found["nulls"] == footers.rows_of(chunks)
@@ -106,23 +107,23 @@ def _limits(data: np.ndarray, found: np.ndarray, usable: np.ndarray, node: Node)
 
 def _has_signed_order(node: Node) -> bool:
     physical = leaf_of(node).physical
-    return physical in WIDTHS and physical != Physical.INT96 and not pa.types.is_unsigned_integer(value_type(node))
+    return physical in WIDTHS and physical != Physical.INT96 and not pa.types.is_unsigned_integer(leaf_type(node))
 
 
 def _orders_rightly(schema: FileSchema, node: Node) -> bool:
     leaf = leaf_of(node)
-    if not schema.is_sortable(leaf) or pa.types.is_null(value_type(node)):
+    if not schema.is_sortable(leaf) or pa.types.is_null(leaf_type(node)):
         return False
     if _has_signed_order(node):
         return True
     # Until it was renamed parquet-cpp-arrow, this writer compared the bytes of decimals wrongly.
-    wrong = pa.types.is_decimal(value_type(node)) and schema.written_before("parquet-cpp", (4, 0, 0))
+    wrong = pa.types.is_decimal(leaf_type(node)) and schema.written_before("parquet-cpp", (4, 0, 0))
     return schema.declares_order(leaf) and not wrong
 
 
 def _values(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray, usable: np.ndarray, node: Node) -> pa.Array:
     """PLAIN values, with no length before a string, as `bound_type`."""
-    leaf, kind = leaf_of(node), value_type(node)
+    leaf, kind = leaf_of(node), leaf_type(node)
     width = WIDTHS.get(leaf.physical, leaf.type_length)
     if width:
         usable = usable & (sizes == width)
@@ -132,7 +133,7 @@ def _values(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray, usable: np.
             return _array(kind, usable, _from_big_endian(data, starts, sizes * usable, kind.byte_width))
     elif not width:
         sizes = sizes * usable
-        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        offsets = bounds_of(sizes)
         plain = _array(pa.large_binary(), usable, offsets, data[positions(starts, sizes)])
         return plain.cast(bound_type(node), safe=False)  # a truncated string may end inside a character
 

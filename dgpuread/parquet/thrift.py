@@ -123,16 +123,6 @@ def _dense(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values, np.int64)
 
 
-def firsts(counts: np.ndarray) -> np.ndarray:
-    """Where each of these runs starts when they lie back to back: for a Rows column, each list's first row."""
-    return counts.cumsum() - counts
-
-
-def positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The integers of these runs, back to back."""
-    return (starts - firsts(counts)).repeat(counts) + np.arange(counts.sum())
-
-
 def bytes_of(data: np.ndarray, row: np.void, name: str) -> bytes:
     """One row's Binary or Raw field."""
     start = row[f"{name}_at"]

@@ -14,9 +14,10 @@ import numpy as np
 from dgpuread.errors import OutOfMemoryError
 from dgpuread.ops.concat import concat_columns
 from dgpuread.ops.table import Table
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.scan.estimates import decoded_bytes
 from dgpuread.scan.requests import run
-from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.rows import Rows
 from dgpuread.scan.scan import Scan
 from dgpuread.table.stats import ScanStats
 

@@ -87,10 +87,6 @@ class Dataset:
     def num_rows(self) -> int:
         return self.extent.rows.count
 
-    @property
-    def schema(self) -> pa.Schema:
-        return self.schema_of(None)
-
     def schema_of(self, columns: Sequence[str] | None) -> pa.Schema:
         return self.extent.catalog.schema(self.extent.catalog.keys(columns))
 

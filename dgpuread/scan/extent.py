@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from dgpuread.parquet.footer import Footers
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.parquet.schema import FileSchema
 from dgpuread.parquet.tree import Node
 from dgpuread.scan.catalog import Catalog, Key
 from dgpuread.scan.requests import byte_ranges
-from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.rows import Rows
 from dgpuread.scan.survivors import Survivors
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dgpuread.errors import Error
 from dgpuread.io.sources import Sources
 from dgpuread.parquet.footer import HEAD_BYTES, TAIL_BYTES, Footers, footer_lengths, parse_footers
-from dgpuread.parquet.thrift import firsts
+from dgpuread.parquet.runs import firsts
 from dgpuread.scan.requests import PORTION_BYTES, Request, Stage, Steps, byte_ranges, counted, run
 from dgpuread.table.stats import ScanStats
 

@@ -16,14 +16,15 @@ from dgpuread.decode.options import DecodeOptions
 from dgpuread.errors import CorruptFileError, SchemaError, UnsupportedError
 from dgpuread.io.sources import Sources, open_sources
 from dgpuread.ops.types import SECONDS_A_DAY, UNITS
-from dgpuread.parquet.format import MAGIC, Codec, Encoding, PageType, Physical
+from dgpuread.parquet.compact import BINARY, FALSE, I32, I64, LIST, STRUCT, as_file, field, listed, struct, varint
+from dgpuread.parquet.format import Codec, Encoding, PageType, Physical
 from dgpuread.parquet.page_header import parse_page_headers
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.parquet.thrift import Message, Raw, Rows, bytes_of
 from dgpuread.parquet.tree import Node
 from dgpuread.scan.catalog import has_dictionary
 from dgpuread.scan.extent import Stored
 from dgpuread.scan.requests import back_to_back
-from dgpuread.scan.rows import bounds_of
 from dgpuread.table.column import storage_type
 
 WINDOW_BYTES = 32 << 20  # of file, read at once
@@ -32,32 +33,14 @@ JULIAN_EPOCH = 2_440_588  # the Julian day of 1970-01-01
 INT96 = np.dtype([("nanoseconds", "<i8"), ("day", "<i4")])
 
 _ELEMENTS = Message("the schema", {2: Rows("elements", Raw("element", {1: "type"}))})
-_FALSE, _I32, _I64, _BINARY, _LIST, _STRUCT = 2, 5, 6, 8, 9, 12  # Thrift's compact types
-_FIRST_FIELD = 1 << 4 | _I32  # a page header's first byte, which its type follows
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _field(identifier: int, kind: int, value: int | bytes = b"") -> bytes:
-    """A Thrift field. Put at the end of a struct, it overrides an earlier one of the same id."""
-    return bytes([kind, 2 * identifier]) + (value if isinstance(value, bytes) else _varint(2 * value))
-
-
-def _struct(*fields: bytes) -> bytes:
-    return b"".join(fields) + b"\0"
-
-
-def _list(items: Sequence[bytes], kind: int = _STRUCT) -> bytes:
-    return bytes([0xF0 | kind]) + _varint(len(items)) + b"".join(items)
+_FIRST_FIELD = 1 << 4 | I32  # a page header's first byte, which its type follows
 
 
 def _column_chunk(physical: int, codec: int, values: int, start: int, size: int) -> bytes:
-    listed = _field(2, _LIST, _list([], _I32)) + _field(3, _LIST, _list([], _BINARY))
-    sizes = (_field(identifier, _I64, value) for identifier, value in ((5, values), (6, size), (7, size), (9, start)))
-    metadata = _struct(_field(1, _I32, physical), listed, _field(4, _I32, codec), *sizes)
-    return _struct(_field(2, _I64, start), _field(3, _STRUCT, metadata))
+    lists = field(2, LIST, listed([], I32)) + field(3, LIST, listed([], BINARY))
+    sizes = (field(identifier, I64, value) for identifier, value in ((5, values), (6, size), (7, size), (9, start)))
+    metadata = struct(field(1, I32, physical), lists, field(4, I32, codec), *sizes)
+    return struct(field(2, I64, start), field(3, STRUCT, metadata))
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +106,7 @@ class HostDecoder:
         chunks = chunks.copy()
         chunks["rows"] = chunks["values"] = entries
         # With no writer named, pyarrow believes a page which says that it is not compressed.
-        decoder = HostDecoder(self.stored, self.dictionary_columns, _field(6, _BINARY, _varint(0)))
+        decoder = HostDecoder(self.stored, self.dictionary_columns, field(6, BINARY, varint(0)))
         made_up = back_to_back(np.array([len(page) for page in pages], np.int64))
         columns, _ = decoder.read_columns(nodes, chunks, open_sources(b"".join(pages)), made_up, names, options)
         return [(column, entries[chunks["leaf"] == leaf]) for leaf, column in enumerate(columns)]
@@ -134,13 +117,13 @@ class HostDecoder:
         footer = self.stored.schema.footer
         if all(leaf.physical != Physical.INT96 for leaf in self.stored.schema.leaves):
             return footer[:-1] + self.overrides
-        as_bytes = _field(1, _I32, Physical.FIXED_LEN_BYTE_ARRAY) + _field(2, _I32, INT96.itemsize)
+        as_bytes = field(1, I32, Physical.FIXED_LEN_BYTE_ARRAY) + field(2, I32, INT96.itemsize)
         data = np.frombuffer(footer, np.uint8)
         elements = [
-            _struct(bytes_of(data, row, "element")[:-1], as_bytes if row["type"] == Physical.INT96 else b"")
+            struct(bytes_of(data, row, "element")[:-1], as_bytes if row["type"] == Physical.INT96 else b"")
             for row in _ELEMENTS.parse(data, np.zeros(1), np.full(1, len(data)), str)["elements"]
         ]
-        return footer[:-1] + _field(2, _LIST, _list(elements)) + self.overrides
+        return footer[:-1] + field(2, LIST, listed(elements)) + self.overrides
 
     def _prepare(self, chunks: np.ndarray, data: np.ndarray, offsets: np.ndarray, names: Sequence[str]) -> None:
         """Refuse the pages that pyarrow would misread, and hide those of no values, at which it would stop."""
@@ -191,14 +174,14 @@ class HostDecoder:
                         physical = Physical.FIXED_LEN_BYTE_ARRAY if leaf.physical == Physical.INT96 else leaf.physical
                         held = values[k] if self.stored.leaves[k].repetition else count
                         entries[leaf.index] = _column_chunk(physical, codecs[k], held, group_starts[k], group_sizes[k])
-                row_groups.append(_struct(_field(1, _LIST, _list(entries)), _field(2, _I64, 0), _field(3, _I64, count)))
+                row_groups.append(struct(field(1, LIST, listed(entries)), field(2, I64, 0), field(3, I64, count)))
                 reads.append((names[group["file"][0]], count, members))
 
-        footer = _struct(self._footer_start, _field(4, _LIST, _list(row_groups)))
+        footer = struct(self._footer_start, field(4, LIST, listed(row_groups)))
         reader = pq.ParquetReader()
         reader.open(
             pa.BufferReader(pa.py_buffer(data)),
-            metadata=pq.read_metadata(pa.BufferReader(MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC)),
+            metadata=pq.read_metadata(pa.BufferReader(as_file(footer))),
             read_dictionary=schema.dictionary_leaves(self.dictionary_columns),
             page_checksum_verification=options.verify_checksums,
             arrow_extensions_enabled=True,
@@ -224,8 +207,8 @@ class HostDecoder:
         for number, (name, count, members) in enumerate(reads):
             for i, column in zip(members, read(number, name, count, members), strict=True):
                 for array in column.chunks:
-                    for field in paths[i]:
-                        array = pc.struct_field(array, [array.type.get_field_index(field)])
+                    for member in paths[i]:
+                        array = pc.struct_field(array, [array.type.get_field_index(member)])
                     arrays[i].append(_with_timestamps(array, nodes[i], name))
         return arrays
 
@@ -247,13 +230,13 @@ def _check_codes(array: pa.Array) -> None:
 
 
 def _page_of_all_codes(count: int, definition: int) -> bytes:
-    levels = _varint(2 * count) + bytes([definition]) if definition else b""
+    levels = varint(2 * count) + bytes([definition]) if definition else b""
     packed = np.arange(-(-count // 8) * 8, dtype="<u4")
-    body = levels + bytes([8 * packed.itemsize]) + _varint(len(packed) // 8 * 2 + 1) + packed.tobytes()
+    body = levels + bytes([8 * packed.itemsize]) + varint(len(packed) // 8 * 2 + 1) + packed.tobytes()
     counts = (count, 0, count, Encoding.RLE_DICTIONARY, len(levels), 0)
-    header = _struct(*(_field(i, _I32, value) for i, value in enumerate(counts, 1)), _field(7, _FALSE))
-    sizes = (_field(i, _I32, value) for i, value in enumerate((PageType.DATA_PAGE_V2, len(body), len(body)), 1))
-    return _struct(*sizes, _field(8, _STRUCT, header)) + body
+    header = struct(*(field(i, I32, value) for i, value in enumerate(counts, 1)), field(7, FALSE))
+    sizes = (field(i, I32, value) for i, value in enumerate((PageType.DATA_PAGE_V2, len(body), len(body)), 1))
+    return struct(*sizes, field(8, STRUCT, header)) + body
 
 
 def _with_timestamps(array: pa.Array, node: Node, name: str) -> pa.Array:

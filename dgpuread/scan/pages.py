@@ -7,10 +7,9 @@ import numpy as np
 from dgpuread.parquet.format import PageType
 from dgpuread.parquet.page_header import parse_page_headers
 from dgpuread.parquet.page_index import PAGE, page_locations
-from dgpuread.parquet.thrift import firsts
+from dgpuread.parquet.runs import expand, firsts
 from dgpuread.scan.extent import Extent
 from dgpuread.scan.requests import Stage, Steps, back_to_back, byte_ranges, host_bytes
-from dgpuread.scan.rows import expand
 
 LOCAL_WINDOW_BYTES = 256  # a header without statistics; reading on would only copy the page
 REMOTE_WINDOW_BYTES = 1 << 20  # a round trip takes longer than these bytes do

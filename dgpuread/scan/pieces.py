@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -31,7 +29,6 @@ from dgpuread.table.stats import ScanStats
 class Shape:
     """What all the pieces of a dataset share."""
 
-    token: str
     options: Options
     all_keys: list[Key] | None  # these two only where the files' schemas differ, so that a piece cannot tell
     fields: dict[Key, pa.Field]
@@ -47,17 +44,11 @@ class Piece:
     row_groups: list[int]  # and its number in that file
     skip_rows: int
     num_rows: int  # before the filter
-    nbytes: int  # about, once decoded
     stats: ScanStats  # of planning, which the first piece reports
 
     @property
     def names(self) -> list[str]:
         return self.sources.names
-
-    @functools.cached_property
-    def token(self) -> str:
-        identity = (self.shape.token, self.names, self.files, self.row_groups, self.skip_rows, self.num_rows)
-        return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
 
 
 def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression | None, blocksize: int) -> list[Piece]:
@@ -67,10 +58,10 @@ def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression
     if mixed:
         catalog.settle_all()
     options = replace(dataset.options, row_groups=None)
-    shape = Shape(dataset.token, options, catalog.all_keys if mixed else None, dict(catalog.fields) if mixed else {})
+    shape = Shape(options, catalog.all_keys if mixed else None, dict(catalog.fields) if mixed else {})
     tails = dataset.sources.sizes - extent.footers.files["footer_start"]
     counts, stats, pieces = scan.rows.within(extent.starts, extent.stops), scan.stats, []
-    for slots, size in list(slot_runs(scan, blocksize)) or [(np.empty(0, np.int64), 0)]:
+    for slots in [slots for slots, _ in slot_runs(scan, blocksize)] or [np.empty(0, np.int64)]:
         members, files = np.unique(extent.files[slots], return_inverse=True)
         members = members if len(slots) else np.zeros(1, np.int64)  # a piece of no rows still has a schema
         pieces.append(
@@ -83,7 +74,6 @@ def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression
                 extent.numbers[slots].tolist(),
                 max(0, extent.skip_rows - int(extent.starts[slots[0]])) if len(slots) else 0,
                 int(counts[slots].sum()),
-                int(size),
                 stats,
             )
         )

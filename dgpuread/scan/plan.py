@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dgpuread.io.sources import RANGE
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.scan.extent import Extent, Stored
 from dgpuread.scan.pages import PageMap
 from dgpuread.scan.pipeline import CHUNK
 from dgpuread.scan.requests import byte_ranges
-from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.rows import Rows
 from dgpuread.scan.survivors import Survivors
 
 

@@ -20,6 +20,7 @@ from dgpuread.ops.mask import true_rows
 from dgpuread.ops.table import Table
 from dgpuread.parquet import bloom, statistics
 from dgpuread.parquet.page_index import page_bounds
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.parquet.tree import Node
 from dgpuread.scan.catalog import Key, conformed
 from dgpuread.scan.conditions import Condition, Test
@@ -27,7 +28,7 @@ from dgpuread.scan.extent import Extent, Stored
 from dgpuread.scan.pages import PageMap
 from dgpuread.scan.plan import whole_chunks
 from dgpuread.scan.requests import PORTION_BYTES, Reply, Request, Stage, Steps
-from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.scan.rows import Rows
 from dgpuread.scan.survivors import Survivors
 from dgpuread.table.column import AnyColumn
 

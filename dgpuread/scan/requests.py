@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dgpuread.io.sources import RANGE, Sources
+from dgpuread.parquet.runs import firsts
 
 PORTION_BYTES = 256 << 20  # the most metadata that one request asks for
 
@@ -70,7 +71,7 @@ def byte_ranges(files: np.ndarray, offsets: ArrayLike, sizes: ArrayLike) -> np.n
 
 def back_to_back(sizes: np.ndarray) -> np.ndarray:
     """Ranges of these sizes that fill one source."""
-    return byte_ranges(np.zeros(len(sizes), np.int64), np.cumsum(sizes) - sizes, sizes)
+    return byte_ranges(np.zeros(len(sizes), np.int64), firsts(sizes), sizes)
 
 
 def host_bytes(stage: Stage, ranges: np.ndarray) -> Steps[np.ndarray | None]:

@@ -9,19 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dgpuread.parquet.thrift import positions
+from dgpuread.parquet.runs import bounds_of, expand
 
 _ENDLESS = 2**63 - 1
-
-
-def bounds_of(counts: ArrayLike) -> np.ndarray:
-    """Where each of so many items starts when they lie end to end, and where the last one stops."""
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
-def expand(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The runs `firsts[i], firsts[i] + 1, ...` of `counts[i]` numbers, end to end: each one's `i`, and the numbers."""
-    return np.repeat(np.arange(len(counts)), counts), positions(firsts, counts)
 
 
 @dataclass(frozen=True, eq=False)

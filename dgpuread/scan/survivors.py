@@ -11,7 +11,8 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.ops.dispatch import Device, or_on_cpu
 from dgpuread.ops.gather import gather
-from dgpuread.scan.rows import Rows, bounds_of
+from dgpuread.parquet.runs import bounds_of
+from dgpuread.scan.rows import Rows
 from dgpuread.table.column import AnyColumn, DeviceColumn
 
 KERNELS = cuda.Module("scan/survivors.cu")

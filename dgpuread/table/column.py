@@ -95,3 +95,8 @@ def item_width(kind: pa.DataType) -> int:
 
 def bitmap_bytes(rows: int) -> int:
     return -(-int(rows) // 32) * 4
+
+
+def address(buffer: Buffer | None) -> int:
+    """What a struct's pointer field holds for `buffer`."""
+    return 0 if buffer is None else buffer.ptr

@@ -12,7 +12,7 @@ import pytest
 from dgpuread.errors import SchemaError
 from dgpuread.ops.concat import concat
 from dgpuread.ops.gather import slice_rows
-from dgpuread.ops.groupby import FUNCTIONS, Aggregate, GroupBy
+from dgpuread.ops.groupby import FUNCTIONS, Aggregate, GroupPlan
 from dgpuread.ops.partition import partition
 from dgpuread.ops.table import Table
 from tests.support import FLAT_TYPES, assert_same, random_array
@@ -22,7 +22,7 @@ NUMBERS = [k for k in FLAT_TYPES if pa.types.is_integer(k) or pa.types.is_floati
 
 
 def group_by(table, keys, aggregates, dropna=True):
-    return GroupBy(table.schema, keys, aggregates, dropna).apply(table)
+    return GroupPlan(table.schema, keys, aggregates, dropna).apply(table)
 
 
 def of_x(*functions):
@@ -45,7 +45,7 @@ def in_a_tree(plan, table):
 def aggregated(request, device):
     def run(columns, keys, aggregates, **options):
         table = Table.from_arrow(pa.table(columns), device)
-        plan = GroupBy(table.schema, keys, aggregates, **options)
+        plan = GroupPlan(table.schema, keys, aggregates, **options)
         result = request.param(plan, table)
         assert result.device == device
         assert [column.type for column in result.columns] == plan.schema.types
@@ -182,7 +182,7 @@ def test_partial_results_can_be_shuffled_by_their_keys(device):
     columns = {name: rng.integers(9, size=300) for name in ("size", "x", "y")}
     table = Table.from_arrow(pa.table(columns), device)
     aggregates = [*of_x("nunique", "sum"), Aggregate("y", "y", "nunique"), Aggregate("n", None, "size")]
-    plan = GroupBy(table.schema, ["size"], aggregates)
+    plan = GroupPlan(table.schema, ["size"], aggregates)
     sent = [partition(plan.partial(slice_rows(table, start, start + 150)), plan.keys, 3) for start in (0, 150)]
     result = concat([plan.finish(concat(pieces)) for pieces in zip(*sent, strict=True)])
     expected = pa.table(columns).group_by("size")
@@ -204,7 +204,7 @@ def test_partial_results_can_be_shuffled_by_their_keys(device):
 )
 def test_a_plan_that_cannot_run_is_refused_without_data(keys, aggregate, error, message):
     with pytest.raises(error, match=message):
-        GroupBy(pa.schema({"text": pa.string(), "items": pa.list_(pa.int8())}), keys, [aggregate])
+        GroupPlan(pa.schema({"text": pa.string(), "items": pa.list_(pa.int8())}), keys, [aggregate])
 
 
 @pytest.mark.real_gpu

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dgpuread.parquet.footer import HEAD_BYTES, TAIL_BYTES, footer_lengths, parse_footers
-from dgpuread.parquet.thrift import firsts
+from dgpuread.parquet.runs import firsts
 
 
 def footers_of(*files):

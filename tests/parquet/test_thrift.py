@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from dgpuread import CorruptFileError
-from dgpuread.parquet.thrift import ABSENT, Binary, Bits, Choice, Message, Raw, Rows, bytes_of, firsts
+from dgpuread.parquet.runs import firsts
+from dgpuread.parquet.thrift import ABSENT, Binary, Bits, Choice, Message, Raw, Rows, bytes_of
 from tests.format.compact import I8, I64, pack, varint
 
 MESSAGE = Message(
