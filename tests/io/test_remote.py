@@ -161,6 +161,7 @@ def s3():
     store = s3fs.S3FileSystem(**options, skip_instance_cache=True)
     store.mkdir("bucket")
     yield store, options
+    store.rm("bucket", recursive=True)  # all servers of a process share their buckets
     server.stop()
 
 
