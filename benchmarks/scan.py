@@ -62,11 +62,10 @@ def time_readers(bench: Bench, case: Case, sources: Sequence[Any], files: Sequen
     if bench.device == "gpu":
         cuda.release_unused()
         cuda.budget.reset_peak()
-        cuda.blocks.highest_use()
     table = case.time(OURS, lambda: dgr.read_table(list(sources), device=bench.device))
     rows = table.num_rows
     if bench.device == "gpu":
-        output, peak = table.nbytes / 2**30, cuda.blocks.highest_use() / 2**30
+        output, peak = table.nbytes / 2**30, cuda.blocks.usage.peak / 2**30
         case.note(output_gib=output, peak_gib=peak)
     check(bench, case, table, files)
     del table

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 from collections import deque
 from contextlib import suppress
 from ctypes import byref, c_uint64
@@ -25,10 +26,27 @@ SMALLEST = 512
 SIZE_BITS = 5  # that a size keeps when it is rounded up, which wastes 3% on average
 SIZES_TRIED = 3
 
-_PINNED_ALLOCATION, _ON_DEVICE, _RELEASE_THRESHOLD, _USED_NOW, _USED_HIGHEST = 1, 1, 4, 7, 8
+_PINNED_ALLOCATION, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4
 
 # Addresses by size. Each use is a single step under the GIL, so there is no lock for a finalizer to run into.
 _free: dict[int, deque[int]] = {}
+_creating = threading.Lock()
+
+
+class _Usage:
+    """The bytes of all blocks, free ones included, now and at most."""
+
+    def __init__(self) -> None:
+        self.now = self.peak = 0
+        self._lock = threading.RLock()  # the garbage collector may free a block while it is held
+
+    def change(self, nbytes: int) -> None:
+        with self._lock:
+            self.now += nbytes
+            self.peak = max(self.peak, self.now)
+
+
+usage = _Usage()
 
 
 class _Leaving:
@@ -45,7 +63,7 @@ class _Leaving:
         if CACHED:
             _free.setdefault(self.size, deque()).append(self.ptr)
         else:
-            _release(self.ptr)
+            _release(self.ptr, self.size)
 
 
 def give_back(ptr: int, size: int) -> None:
@@ -62,7 +80,11 @@ def take(nbytes: int, ceiling: int) -> tuple[int, int]:
             with suppress(IndexError):
                 return addresses.pop(), size
         size = _rounded(size + 1)
-    _evict(_usage(_USED_NOW) + wanted - ceiling)
+    excess = usage.now + wanted - ceiling
+    if excess > 0 and driver.thread.kept:
+        driver.synchronize()  # which frees what this thread has dropped
+        return take(nbytes, ceiling)
+    _evict(excess)
     try:
         return _new(wanted)
     except OutOfMemoryError:
@@ -80,13 +102,6 @@ def release_unused() -> None:
         driver.call("cuMemPoolTrimTo", _pool(), 0)
 
 
-def highest_use() -> int:
-    """The most bytes that blocks have taken at once, free ones included, since this was last called."""
-    highest = _usage(_USED_HIGHEST)
-    driver.call("cuMemPoolSetAttribute", _pool(), _USED_HIGHEST, byref(c_uint64(0)))
-    return highest
-
-
 def _rounded(nbytes: int) -> int:
     step = max(SMALLEST, (1 << nbytes.bit_length()) >> SIZE_BITS)
     return nbytes + -nbytes % step
@@ -95,11 +110,15 @@ def _rounded(nbytes: int) -> int:
 def _new(size: int) -> tuple[int, int]:
     driver.bind()
     if POOLED:
-        return driver.query("cuMemAllocFromPoolAsync", size, _pool(), driver.STREAM), size
-    return driver.query("cuMemAlloc_v2", size), size
+        ptr = driver.query("cuMemAllocFromPoolAsync", size, _pool(), driver.STREAM)
+    else:
+        ptr = driver.query("cuMemAlloc_v2", size)
+    usage.change(size)
+    return ptr, size
 
 
-def _release(ptr: int) -> None:
+def _release(ptr: int, size: int) -> None:
+    usage.change(-size)
     driver.bind()
     if POOLED:
         driver.call("cuMemFreeAsync", ptr, driver.STREAM)
@@ -112,18 +131,17 @@ def _evict(nbytes: int) -> None:
     for size in sorted(_free, reverse=True) if nbytes > 0 else ():
         with suppress(IndexError):
             while nbytes > 0:
-                _release(_free[size].popleft())
+                _release(_free[size].popleft(), size)
                 nbytes -= size
 
 
-def _usage(attribute: int) -> int:
-    driver.bind()
-    driver.call("cuMemPoolGetAttribute", _pool(), attribute, byref(result := c_uint64()))
-    return result.value
+def _pool() -> int:
+    with _creating:
+        return _created_pool()
 
 
 @functools.cache
-def _pool() -> int:
+def _created_pool() -> int:
     """A pool that keeps what is freed, since memory fresh from the driver costs milliseconds per gigabyte."""
     properties = (ctypes.c_int * 22)(_PINNED_ALLOCATION, 0, _ON_DEVICE, 0)  # CUmemPoolProps
     pool = driver.query("cuMemPoolCreate", properties)

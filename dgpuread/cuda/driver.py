@@ -27,22 +27,18 @@ OLDEST_ARCHITECTURE = 75
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSOR_COUNT, _L2_SIZE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 38, 75, 76
 
-# These return in microseconds. Giving up the GIL for so short a call costs a wait of milliseconds to get it back.
-_KEEP_THE_GIL = frozenset(
+_QUEUE_WORK = frozenset(
     {
-        "cuCtxSetCurrent",
-        "cuEventRecord",
         "cuLaunchKernel",
         "cuMemAllocFromPoolAsync",
-        "cuMemFreeAsync",
-        "cuMemPoolGetAttribute",
         "cuMemcpyDtoDAsync_v2",
         "cuMemcpyDtoHAsync_v2",
         "cuMemcpyHtoDAsync_v2",
         "cuMemsetD8Async",
-        "cuStreamWaitEvent",
     }
 )
+# These return in microseconds. Giving up the GIL for so short a call costs a wait of milliseconds to get it back.
+_KEEP_THE_GIL = _QUEUE_WORK | {"cuCtxSetCurrent", "cuEventRecord", "cuMemFreeAsync", "cuStreamWaitEvent"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class _ThreadState(threading.local):
 
 
 thread = _ThreadState()
-_busy: dict[int, list[object]] = {}  # what is kept by each thread that is inside `finishing`
+_busy: dict[int, list[object]] = {}  # what is kept by each thread whose stream has work
 _collector = {"phase": "stop"}
 gc.callbacks.append(lambda phase, _, state=_collector: state.update(phase=phase))  # type: ignore[misc]
 
@@ -87,6 +83,8 @@ def check(name: str, status: int) -> None:
 
 def call(name: str, *args: Any) -> None:
     """Call the driver. An int is passed as 64 bits, which serves every integer, size, pointer and handle."""
+    if name in _QUEUE_WORK and thread.depth:
+        _busy[threading.get_ident()] = thread.kept
     entry = function(name)
     if entry.argtypes is None:
         entry.argtypes = [c_void_p] * len(args)
@@ -158,6 +156,7 @@ def synchronize() -> None:
     """Wait for this thread's stream, and for no other."""
     call("cuStreamSynchronize", STREAM)
     thread.waits += 1
+    _busy.pop(threading.get_ident(), None)
     thread.kept.clear()
 
 
@@ -168,10 +167,11 @@ def keep_until_idle(value: object) -> None:
     thread's frame as Dask's does, may drop what any thread has just used.
     """
     if thread.depth and _collector["phase"] == "stop":
-        thread.kept.append(value)
+        keepers = [thread.kept] if threading.get_ident() in _busy else []
     else:
-        for kept in [*_busy.values()]:
-            kept.append(value)
+        keepers = [*_busy.values()]
+    for kept in keepers:
+        kept.append(value)
 
 
 @contextmanager
@@ -181,15 +181,10 @@ def finishing() -> Iterator[None]:
     After it any thread may use or drop what the block read or wrote. Only the outermost block waits.
     """
     bind()
-    _busy[threading.get_ident()] = thread.kept
     thread.depth += 1
     try:
         yield
     finally:
         thread.depth -= 1
         if not thread.depth:
-            try:
-                synchronize()
-            finally:
-                del _busy[threading.get_ident()]
-                thread.kept.clear()
+            synchronize()

@@ -28,7 +28,7 @@ class Budget:
         self._lock = threading.RLock()  # the garbage collector may free a buffer while it is held
 
     def reset_peak(self) -> None:
-        self.peak = self.in_use
+        self.peak, blocks.usage.peak = self.in_use, blocks.usage.now
 
     def available(self) -> int:
         """An upper bound on what can still be allocated: other processes may hold some of it."""

@@ -60,10 +60,12 @@ class Turns:
 
     def give_up(self) -> None:
         """Pass any turn not yet taken, so that later batches do not wait for ever."""
-        for kind, taken in self._taken.items():
-            if not taken.is_set():
-                with self.take(kind):
-                    pass
+        try:
+            for before in (self._before or {}).values():
+                before.wait()
+        finally:
+            for taken in self._taken.values():
+                taken.set()
 
 
 def decode_batch(headers: Headers, outputs: Outputs, chunk_rows: int, turns: Turns, options: DecodeOptions) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pyarrow as pa
@@ -67,8 +67,11 @@ def _decompress_on_host(codec: Codec, pages: np.ndarray) -> np.ndarray:
                 cuda.upload(output[:size], cuda.Buffer(body, size))
 
     cuda.synchronize()  # the other threads' streams may then use this one's buffers
-    futures = [_host_threads.submit(run, group) for group in groups]
-    for error in [future.exception() for future in futures]:
-        if error:
-            raise error
+    futures: list[Future[None]] = []
+    try:
+        futures.extend(_host_threads.submit(run, group) for group in groups)
+        for future in futures:
+            future.result()
+    finally:  # the jobs hold bare addresses, so none may outlive this call
+        wait([future for future in futures if not future.cancel()])
     return damaged

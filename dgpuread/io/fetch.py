@@ -59,6 +59,8 @@ class Fetch:
     def wait(self) -> cuda.Buffer:
         """The buffer, whose bytes the calling thread's stream sees from now on. Any thread may call it."""
         if self._download and self._buffer is not None:
+            driver.bind()
+            cuda.synchronize()  # while a stream has work, memory that others drop cannot be reused
             self._download.result()
         self._transfer.wait()
         buffer = self._buffer

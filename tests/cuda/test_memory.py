@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 
@@ -64,14 +65,23 @@ def test_memory_that_a_stream_may_be_using_is_not_reused_whoever_drops_it(cache,
         assert cuda.empty(4096).ptr == address
 
 
-def test_free_blocks_give_way_to_new_ones_under_a_budget(cache, memory_limit):
-    blocks.highest_use()
-    address_of_new(1)
-    before = blocks.highest_use()
+@pytest.mark.parametrize("block", [contextlib.nullcontext, cuda.finishing], ids=["operations", "one task"])
+def test_what_was_dropped_gives_way_under_a_budget(cache, memory_limit, block):
+    cuda.budget.reset_peak()
+    before = blocks.usage.now
     memory_limit(20 << 20)
-    for mebibytes in (1, 2, 3, 5, 8, 12, 16):
-        address_of_new(mebibytes << 20)
-    assert 16 << 20 <= blocks.highest_use() - before <= 20 << 20
+    with block():
+        for mebibytes in (1, 2, 3, 5, 8, 12, 16):
+            address_of_new(mebibytes << 20)
+    assert 16 << 20 <= blocks.usage.peak - before <= 20 << 20
+
+
+def test_a_thread_whose_stream_is_idle_holds_back_no_memory(cache):
+    holder = [cuda.finishing()(cuda.zeros)(4096)]
+    address = holder[0].ptr
+    with cuda.finishing():
+        drop_as_a_profiler_would(holder)
+        assert on_another_thread(lambda: address_of_new(4096)) == address
 
 
 @pytest.mark.parametrize("size", [1, 15, 16, 17, 2049, 3 << 20])

@@ -44,7 +44,6 @@ struct Event { Stream* stream = nullptr; size_t position = 0; };
 auto& mutex = *new std::recursive_mutex;
 auto& allocations = *new std::map<char*, size_t>;
 auto& pinned = *new std::map<char*, size_t>;
-size_t use, highest_use;
 thread_local bool has_context;
 
 Stream& own_stream() {
@@ -89,13 +88,11 @@ void commit(char* address, size_t size) {
     mprotect(first, whole_pages(size), PROT_READ | PROT_WRITE);
     memset(first, POISON, whole_pages(size));
     allocations[address] = size;
-    highest_use = std::max(highest_use, use += size);
 }
 
 void release(char* address) {
     if (!allocations.count(address)) emulator_fault("memory is freed twice, or before its allocation has run");
     const size_t size = allocations.extract(address).mapped();
-    use -= size;
     char* first = address + size - whole_pages(size);
     for (char* byte = first; byte < address; ++byte)
         if (*byte != char(POISON)) emulator_fault("a kernel wrote in front of an allocation");
@@ -140,8 +137,7 @@ int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
 }
 
 int cuMemPoolCreate(size_t* pool, void*) { return give(pool, size_t(1)); }
-int cuMemPoolSetAttribute(void*, int, void*) { return highest_use = 0, SUCCESS; }
-int cuMemPoolGetAttribute(void*, int attribute, size_t* bytes) { return give(bytes, attribute == 7 ? use : highest_use); }
+int cuMemPoolSetAttribute(void*, int, void*) { return SUCCESS; }
 int cuMemPoolTrimTo(void*, size_t) { return SUCCESS; }
 int cuMemAllocFromPoolAsync(char** result, size_t size, void*, void* stream) {
     if (const int status = allocate(result, size)) return status;
