@@ -33,7 +33,7 @@ from dgpuread.cli.output import Output, Written, write_part
 from dgpuread.cli.query import LARGEST_PARTITION, Input, Query, plan_digest
 from dgpuread.cli.report import Report
 from dgpuread.cli.workers import Settings, Workers
-from dgpuread.frame.collection import calls_on
+from dgpuread.frame.collection import calls_on, chosen_plan
 from dgpuread.frame.running import SLOTS
 from dgpuread.table.stats import ScanStats
 
@@ -79,7 +79,7 @@ def _measure(bench: Bench, name: str, query: Query, workers: Workers, scheduler:
         inputs = [Input.of(urls, {}) for urls in query.urls]
         frame = query.frame(inputs, {}, workers.settings.planned_memory())
         job = {"inputs": [each.described() for each in inputs], "plan": plan_digest(frame)}
-        tasks = calls_on(frame._planned, "write", name, write_part, Output(Folder.at("unused"), job, False))
+        tasks = calls_on(chosen_plan(frame), "write", name, write_part, Output(Folder.at("unused"), job, False))
         planned, connected = time.process_time(), workers.client
         before, sent = sum(scheduler.cpu_times()[:2]), time.process_time()
         elapsed, results = seconds(lambda: sum(1 for _ in workers.compute(name, tasks)))

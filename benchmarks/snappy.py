@@ -14,8 +14,9 @@ from dgpuread import cuda
 from dgpuread.cuda import nvcomp
 from dgpuread.decode import headers, lz77
 from dgpuread.decode.faults import Faults
-from dgpuread.decode.scratch import TABLES, size_of, starts_of
+from dgpuread.decode.scratch import TABLES, size_of
 from dgpuread.parquet.format import Codec
+from dgpuread.parquet.runs import bounds_of
 
 PEER = "nvCOMP"
 LARGE_PAGE_BYTES = 100_000_000  # at scale 10
@@ -47,7 +48,7 @@ def _time(bench: Bench, case: Case, data: np.ndarray, spans: np.ndarray, with_pe
     case.record["bytes"] = int(output_sizes.sum())
     pages = np.zeros(len(offsets), TABLES.struct("Header"))
     source = cuda.upload(data)
-    starts = starts_of(-(-output_sizes // 32) * 32)
+    starts = bounds_of(-(-output_sizes // 32) * 32)
     output, faults = cuda.empty(starts[-1]), Faults(cuda.zeros(8), "page {}".format)
     pages["packed"], pages["packed_size"], pages["codec"] = source.ptr + offsets, sizes, Codec.SNAPPY
     pages["body"], pages["body_size"], pages["chunk"] = output.ptr + starts[:-1], output_sizes, range(len(pages))

@@ -25,7 +25,7 @@ OLDEST_DRIVER = 12000
 OLDEST_ARCHITECTURE = 75
 
 _OUT_OF_MEMORY = 2
-_MULTIPROCESSOR_COUNT, _L2_SIZE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 38, 75, 76
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 _QUEUE_WORK = frozenset(
     {
@@ -47,7 +47,6 @@ class DeviceInfo:
     architecture: int  # 90 for sm_90
     memory: int
     multiprocessors: int
-    l2_bytes: int
     driver_version: int  # 13000 for CUDA 13.0
 
 
@@ -133,7 +132,6 @@ def device_info() -> DeviceInfo:
         architecture=10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR),
         memory=query("cuDeviceTotalMem_v2", device, kind=c_size_t),
         multiprocessors=attribute(_MULTIPROCESSOR_COUNT),
-        l2_bytes=attribute(_L2_SIZE),
         driver_version=query("cuDriverGetVersion", kind=c_int),
     )
 

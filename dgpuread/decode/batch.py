@@ -23,8 +23,9 @@ from dgpuread.decode.headers import KERNELS as HEADERS
 from dgpuread.decode.headers import Headers
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.decode.outputs import Outputs
-from dgpuread.decode.scratch import TABLES, Scratch, size_of, sort_queue, starts_of, with_queue
+from dgpuread.decode.scratch import TABLES, Scratch, size_of, sort_queue, with_queue
 from dgpuread.decode.strips import LEVELS, STRINGS, VALUES, Strips
+from dgpuread.parquet.runs import bounds_of
 
 SECTIONS = cuda.Module("decode/sections.cu")
 DELTA = cuda.Module("decode/delta.cu")
@@ -109,7 +110,7 @@ def _unpack_deltas(batch: bytes, scratch: Scratch, needs: dict[str, int], faults
     if not needs["forms"] >> TABLES.constant("DELTA_PREFIXES"):
         return None
     jobs = faults.wait(prefixed)[0].view(job_type)
-    starts, padding = starts_of(jobs["size"].astype(np.int64)), TABLES.constant("PADDING")
+    starts, padding = bounds_of(jobs["size"].astype(np.int64)), TABLES.constant("PADDING")
     strings = cuda.zeros(starts[-1] + padding + -starts[-1] % padding)
     jobs["strings"] = strings.ptr + starts[:-1]
     sharing = 1 + min(int(jobs["size"].max()) // PREFIX_BYTES_PER_BLOCK, 255)

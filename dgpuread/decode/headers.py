@@ -8,7 +8,8 @@ import numpy as np
 
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
-from dgpuread.decode.scratch import TABLES, Scratch, size_of, starts_of
+from dgpuread.decode.scratch import TABLES, Scratch, size_of
+from dgpuread.parquet.runs import bounds_of
 
 KERNELS = cuda.Module("decode/headers.cu")
 CHECKSUM = cuda.Module("decode/checksum.cu")
@@ -49,7 +50,7 @@ class Headers:
         """Check the CRC of each page that has one."""
         pages = self.download()
         pages = pages.compress(pages["has_checksum"])
-        tiles = starts_of(-(-pages["stored_size"].astype(np.int64) // CHECKSUM.constant("TILE"))).astype(np.uint32)
+        tiles = bounds_of(-(-pages["stored_size"].astype(np.int64) // CHECKSUM.constant("TILE"))).astype(np.uint32)
         sums = cuda.zeros(4 * len(pages))
         CHECKSUM.launch("checksum_pages", tiles[-1], 32, cuda.upload(pages), len(pages), cuda.upload(tiles), sums)
         self.faults.refuse(pages["chunk"][cuda.download(sums, np.uint32) != pages["checksum"]], "BAD_CHECKSUM")

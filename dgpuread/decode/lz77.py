@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from dgpuread import cuda
-from dgpuread.decode.scratch import TABLES, size_of, sort_queue, starts_of, with_queue
+from dgpuread.decode.scratch import TABLES, size_of, sort_queue, with_queue
 from dgpuread.parquet.format import Codec
+from dgpuread.parquet.runs import bounds_of
 
 KERNELS = cuda.Module("decode/lz77.cu")
 HADOOP = cuda.Module("decode/hadoop.cu")
@@ -54,7 +55,7 @@ def split_hadoop_frames(pages: np.ndarray) -> np.ndarray:
     """A Header for each LZ4 block of pages in the deprecated LZ4 codec."""
     table, counts = cuda.upload(pages), cuda.empty(4 * len(pages))
     HADOOP.launch("split_frames", len(pages), 1, table, counts, None, None)
-    starts = starts_of(cuda.download(counts, np.uint32))
+    starts = bounds_of(cuda.download(counts, np.uint32))
     blocks = cuda.zeros(starts[-1] * pages.itemsize)
     HADOOP.launch("split_frames", len(pages), 1, table, None, cuda.upload(starts), blocks)
     return cuda.download(blocks, pages.dtype)

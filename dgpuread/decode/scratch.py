@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from dgpuread import cuda
 
 TABLES = cuda.Module("decode/strips.cuh")  # never launched: it declares every shared struct and constant
@@ -16,13 +14,6 @@ ALIGNMENT = 32
 
 def size_of(struct: str, count: int = 1) -> int:
     return TABLES.struct(struct).itemsize * count
-
-
-def starts_of(counts: np.ndarray) -> np.ndarray:
-    """Where each of `counts` begins when they lie end to end, and then their total."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    return starts
 
 
 class Scratch(dict[str, int]):

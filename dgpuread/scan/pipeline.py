@@ -21,13 +21,14 @@ from dgpuread.decode.faults import page_error
 from dgpuread.decode.nesting import assemble
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.decode.outputs import Outputs, Slots, is_text
-from dgpuread.decode.scratch import TABLES, starts_of
+from dgpuread.decode.scratch import TABLES
 from dgpuread.errors import CorruptFileError, UnsupportedError
 from dgpuread.io.fetch import Fetch, fetch
 from dgpuread.io.sources import Sources
 from dgpuread.ops.concat import concat_columns
 from dgpuread.ops.gather import gather
 from dgpuread.parquet.format import Codec
+from dgpuread.parquet.runs import bounds_of
 from dgpuread.parquet.tree import Node
 from dgpuread.table.arrow import to_device
 from dgpuread.table.column import DeviceColumn, item_width
@@ -134,8 +135,8 @@ class _Read:
     def __post_init__(self) -> None:
         self.leaves = [leaf for node in self.nodes for leaf in node.leaves()]
         chunks = self.chunks
-        self.first_range = starts_of(chunks["ranges"])
-        self.starts = starts_of(self.ranges["size"])[self.first_range]
+        self.first_range = bounds_of(chunks["ranges"])
+        self.starts = bounds_of(self.ranges["size"])[self.first_range]
         self.repeated = np.array([leaf.repetition > 0 for leaf in self.leaves], bool)[chunks["leaf"]]
         self.slots = np.where(self.repeated, chunks["values"], chunks["rows"])
         for chunk in np.flatnonzero((self.slots < chunks["rows"]) | (self.slots > MAX_SLOTS)):
@@ -176,7 +177,7 @@ class _Read:
         ranks = np.array([number + count * (not is_text(leaf)) for number, leaf in enumerate(self.leaves)])
         ranks = ranks.astype(np.min_scalar_type(2 * count))[chunks["leaf"]]  # narrow keys get NumPy's radix sort
         by_leaf = np.argsort(ranks, kind="stable")
-        ends, ranks = starts_of(self.slots[by_leaf]), ranks[by_leaf]
+        ends, ranks = bounds_of(self.slots[by_leaf]), ranks[by_leaf]
         bounds = ends[np.searchsorted(ranks, np.arange(2 * count + 1))]
         by_batch = np.argsort(batch_numbers[by_leaf], kind="stable")
         self.order = order = by_leaf[by_batch]

@@ -114,7 +114,7 @@ int cuDeviceGet(int* device, int) { return give(device, 0); }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "emulator"), SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, DEVICE_BYTES); }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-    return give(value, attribute == 16 ? 2 : attribute == 38 ? 1 << 20 : attribute == 75 ? 9 : 0);
+    return give(value, attribute == 16 ? 2 : attribute == 75 ? 9 : 0);
 }
 int cuDevicePrimaryCtxRetain(size_t* context, int) { return give(context, size_t(1)); }
 int cuCtxSetCurrent(void* context) { return give(&has_context, context != nullptr); }
