@@ -39,6 +39,8 @@ _QUEUE_WORK = frozenset(
 )
 # These return in microseconds. Giving up the GIL for so short a call costs a wait of milliseconds to get it back.
 _KEEP_THE_GIL = _QUEUE_WORK | {"cuCtxSetCurrent", "cuEventRecord", "cuMemFreeAsync", "cuStreamWaitEvent"}
+# Only with the pool off. They keep it too, so that compute-sanitizer sees one thread's allocations at a time.
+_KEEP_THE_GIL |= {"cuMemAlloc_v2", "cuMemFree_v2"}
 
 
 @dataclass(frozen=True)
