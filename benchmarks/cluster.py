@@ -61,10 +61,12 @@ def expected_checksums(bench: Bench) -> dict[str, int]:
         plain = [field.with_type(pa.string()) if field.type == pa.string_view() else field for field in fields]
         return pq.read_table(paths, schema=pa.schema(plain), **options)
 
+    order_files = bench.files("tpch/orders")
+
     def of_file(path: str) -> dict[str, int]:
         items = read([path])
         low, high = pc.min_max(items["l_orderkey"]).values()
-        orders = read(bench.files("tpch/orders"), filters=[("o_orderkey", ">=", low), ("o_orderkey", "<=", high)])
+        orders = read(order_files, filters=[("o_orderkey", ">=", low), ("o_orderkey", "<=", high)])
         return checksums(items.join(orders, "l_orderkey", "o_orderkey", "inner", coalesce_keys=False))
 
     with ThreadPoolExecutor(8) as pool:

@@ -161,7 +161,10 @@ def s3():
     store = s3fs.S3FileSystem(**options, skip_instance_cache=True)
     store.mkdir("bucket")
     yield store, options
-    store.rm("bucket", recursive=True)  # all servers of a process share their buckets
+    # All servers of a process share their buckets. Older versions of `rm` leave a key that ends in a slash.
+    for item in store.call_s3("list_objects_v2", Bucket="bucket").get("Contents", []):
+        store.call_s3("delete_object", Bucket="bucket", Key=item["Key"])
+    store.rmdir("bucket")
     server.stop()
 
 
