@@ -53,14 +53,21 @@ class Chain:
     counted: tuple[GraphNode, ...] = ()  # scan_stats of other inputs, which this partition is the one to report
     key: Any = None  # of the task that has made it, if nothing is left to do
     in_pieces: bool = False  # whether a further step may be given a part of the partition at a time
+    spreads: bool = False  # whether it is one of several that read files, which any worker can do as well as another
 
     @classmethod
     def of_task(cls, key: Any) -> Chain:
         return cls(List(steps.itself, TaskRef(key)), key=key)
 
     def task(self, key: Any, device: str, last: List | None = None) -> Task:
-        kind = Task if key is None else KeyedTask
-        return kind(key, run, self.source, device, List(*self.steps), last, List(*self.counted))
+        return self.as_task(key, run, self.source, device, List(*self.steps), last, List(*self.counted))
+
+    def as_task(self, key: Any, function: Callable[..., Any], *arguments: Any) -> Task:
+        """Unless it is told that they produce data, Dask leaves a few tasks on the worker that has their one input."""
+        if key is None:
+            return Task(None, function, *arguments)
+        has_input = any(isinstance(argument, GraphNode) and argument.dependencies for argument in arguments)
+        return KeyedTask(key, function, *arguments, _data_producer=self.spreads and has_input)
 
 
 @dataclass(frozen=True)
@@ -82,13 +89,17 @@ class Stage:
         """With a further step. The caller sees to it that the token covers the arguments."""
         step = List(function, *arguments)
         chains = [
-            Chain(old.source, (*old.steps, step), old.counted, None, pieces or old.in_pieces) for old in self.chains
+            Chain(old.source, (*old.steps, step), old.counted, None, pieces or old.in_pieces, old.spreads)
+            for old in self.chains
         ]
         return replace(self.named(label, function.__name__), chains=chains)
 
     def gathered(self, how: Gathering = gathered) -> Stage:
         """For a step that needs the whole of a partition."""
-        chains = [Chain(old.source, (*old.steps, how), old.counted) if old.in_pieces else old for old in self.chains]
+        chains = [
+            replace(old, steps=(*old.steps, how), key=None, in_pieces=False) if old.in_pieces else old
+            for old in self.chains
+        ]
         return replace(self, chains=chains)
 
     @property
@@ -138,8 +149,7 @@ class Builder:
 
         Unlike a step, that holds no slot and is not tried again, so it may wait, write files, or compute in turn.
         """
-        kind = Task if key is None else KeyedTask
-        return kind(key, function, chain.task(None, self.device), *arguments)
+        return chain.as_task(key, function, chain.task(None, self.device), *arguments)
 
     def closed(self, stage: Stage) -> Stage:
         """The same partitions, computed once however many stages go on from them."""

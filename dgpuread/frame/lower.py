@@ -103,7 +103,7 @@ class Lowering(Builder):
             predicate = Task(None, steps.all_of, List(predicate, *conditions))
         if node.fuse:
             sources = [List(read_piece, piece, node.columns, predicate, node.device) for piece in node.pieces]
-            return Stage(("read", "parquet"), token, [Chain(source) for source in sources])
+            return Stage(("read", "parquet"), token, [Chain(source, spreads=len(sources) > 1) for source in sources])
         chains = []
         for i, piece in enumerate(node.pieces):
             raw = self.add((f"read-{token}", i), read_bytes, piece, node.columns, predicate)

@@ -96,6 +96,17 @@ def test_a_broadcast_side_is_built_once_in_each_worker(client, sales_folder):
     assert max(builds) == 1
 
 
+def test_a_few_probes_of_a_large_broadcast_side_do_not_all_go_to_its_worker(client, tmp_path):
+    rows = 1_000_000
+    facts = write_parts(pa.table({"k": np.arange(2 * rows)}), tmp_path / "facts", 4)
+    keys = write_parts(pa.table({"k": np.arange(rows)}), tmp_path / "keys", 1)
+    left, right = dgr.read_parquet(facts, blocksize=1, device="cpu"), dgr.read_parquet(keys, device="cpu")
+    joined = left.merge(right).persist()
+    assert joined.npartitions == 4
+    wait(joined)
+    assert len({worker for workers in client.who_has(client.futures_of(joined)).values() for worker in workers}) == 2
+
+
 def test_an_error_on_a_worker_reaches_the_client(client, sales_folder):
     with pytest.raises(dgr.SchemaError, match="int8"):
         dgr.read_parquet(sales_folder).id.astype("int8").compute()
