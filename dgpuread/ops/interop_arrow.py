@@ -175,12 +175,18 @@ class _Schema:
         self.__arrow_c_schema__ = lambda: capsule
 
 
+def _is_slice(column: Any) -> bool:
+    return bool(column.offset()) or any(map(_is_slice, column.children()))
+
+
 def import_table(source: Any) -> Table:
     """Anything that offers a table through Arrow's interfaces, or a cuDF DataFrame, on the device where it is."""
     if isinstance(source, Table):
         return source
     if hasattr(source, "to_pylibcudf") and hasattr(source, "columns"):
         return _from_cudf(source)
+    if type(source).__module__ == "pylibcudf.table" and any(map(_is_slice, source.columns())):
+        source = source.copy()  # cuDF exports a slice with the nulls, strings and children of the first rows
     if hasattr(source, "__arrow_c_device_array__"):
         schema, capsule = source.__arrow_c_device_array__()
         device_type, device_id, event, node = _capsules.open_device_array(capsule)
