@@ -34,9 +34,7 @@ def draw(records: list[dict[str, Any]], machine: dict[str, Any]) -> str:
         raise ValueError("the results hold no run of the scan suite")
     ceiling = _rates(records, "host ceiling").get("tpch/lineitem", {}).get("fetch", 0)
     scale = (WIDTH - LEFT - RIGHT) / max(ceiling, *(rate for row in rates.values() for rate in row.values()))
-    title = (
-        f"GB of Parquet read per second from the page cache ({machine['gpu'] or 'no GPU'}, {machine['cores']} cores)"
-    )
+    title = f"GB/s of Parquet from the page cache ({machine['gpu'] or 'no GPU'}, {machine['cores']} cores)"
     shapes = [_text(16, 26, title, 'font-size="15" font-weight="bold"')]
     for place, who in enumerate(who for who in COLOURS if any(who in row for row in rates.values())):
         shapes += [_bar(LEFT + 110 * place, 44, BAR, COLOURS[who]), _text(LEFT + 110 * place + 21, 55, who)]
