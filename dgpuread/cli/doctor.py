@@ -38,10 +38,8 @@ def _package(module: str, distribution: str, purpose: str) -> Finding:
 
 def _gpus() -> Iterator[Finding]:
     for number in range(driver.query("cuDeviceGetCount", kind=ctypes.c_int)):
-        device, name = driver.query("cuDeviceGet", number, kind=ctypes.c_int), ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name), device)
-        memory = driver.query("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
-        yield Finding(f"GPU {number}", True, f"{name.value.decode()}, {memory / 2**30:.1f} GiB")
+        info = cuda.device_info(number)
+        yield Finding(f"GPU {number}", True, f"{info.name}, {info.memory / 2**30:.1f} GiB")
 
 
 def _kernel() -> str:

@@ -62,7 +62,6 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 _busy: dict[int, list[object]] = {}  # what is kept by each thread whose stream has work
 _collector = {"phase": "stop"}
-gc.callbacks.append(lambda phase, _, state=_collector: state.update(phase=phase))  # type: ignore[misc]
 
 
 @functools.cache
@@ -119,10 +118,10 @@ def unavailable_reason() -> str | None:
 
 
 @functools.cache
-def device_info() -> DeviceInfo:
-    """Facts about this process's GPU. Makes no context."""
+def device_info(number: int = 0) -> DeviceInfo:
+    """Facts about a visible GPU, by default this process's. Makes no context."""
     call("cuInit", 0)
-    device = query("cuDeviceGet", 0, kind=c_int)
+    device = query("cuDeviceGet", number, kind=c_int)
     name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), device)
 
@@ -143,6 +142,7 @@ def context() -> int:
     """The GPU's primary context, made on first use and kept for the life of the process."""
     if reason := unavailable_reason():
         raise DeviceError(f"cannot use the GPU: {reason}")
+    gc.callbacks.append(lambda phase, _, state=_collector: state.update(phase=phase))  # type: ignore[misc]
     return query("cuDevicePrimaryCtxRetain", query("cuDeviceGet", 0, kind=c_int))
 
 

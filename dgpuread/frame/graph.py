@@ -59,6 +59,9 @@ class Chain:
     def of_task(cls, key: Any) -> Chain:
         return cls(List(steps.itself, TaskRef(key)), key=key)
 
+    def then(self, step: List | Gathering, in_pieces: bool) -> Chain:
+        return Chain(self.source, (*self.steps, step), self.counted, None, in_pieces, self.spreads)
+
     def task(self, key: Any, device: str, last: List | None = None) -> Task:
         return self.as_task(key, run, self.source, device, List(*self.steps), last, List(*self.counted))
 
@@ -88,19 +91,12 @@ class Stage:
     def then(self, label: str, function: Callable[..., Any], *arguments: Any, pieces: bool = False) -> Stage:
         """With a further step. The caller sees to it that the token covers the arguments."""
         step = List(function, *arguments)
-        chains = [
-            Chain(old.source, (*old.steps, step), old.counted, None, pieces or old.in_pieces, old.spreads)
-            for old in self.chains
-        ]
+        chains = [old.then(step, pieces or old.in_pieces) for old in self.chains]
         return replace(self.named(label, function.__name__), chains=chains)
 
     def gathered(self, how: Gathering = gathered) -> Stage:
         """For a step that needs the whole of a partition."""
-        chains = [
-            replace(old, steps=(*old.steps, how), key=None, in_pieces=False) if old.in_pieces else old
-            for old in self.chains
-        ]
-        return replace(self, chains=chains)
+        return replace(self, chains=[old.then(how, False) if old.in_pieces else old for old in self.chains])
 
     @property
     def is_one_table(self) -> bool:

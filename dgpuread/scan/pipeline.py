@@ -239,7 +239,6 @@ class _Read:
                     bounds = self.waiting.popleft()
                     turns = self.turns = Turns(self.turns)
                 on_host += self.decode(fetched, *bounds, turns)
-                cuda.synchronize()  # which frees the batch's memory for the next
         finally:
             self.stop()
 
