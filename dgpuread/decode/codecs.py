@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-
 import numpy as np
-import pyarrow as pa
 
 from dgpuread import cuda
-from dgpuread.decode import lz77
+from dgpuread.decode import host_codecs, lz77
+from dgpuread.decode.faults import Faults
 from dgpuread.decode.headers import Headers
 from dgpuread.decode.options import DecodeOptions
 from dgpuread.parquet.format import Codec
+from dgpuread.parquet.runs import bounds_of
 
 NVCOMP_CODECS = {Codec.ZSTD: "Zstd", Codec.GZIP: "Gzip"}
 READABLE = [codec for codec in Codec if codec != Codec.LZO]
-HOST_TASK_BYTES = 4 << 20  # of output: enough to outweigh handing a task to a thread
-
-_host_threads = ThreadPoolExecutor(pa.cpu_count(), "dgpuread-codec")
+CORE_SPEEDUP = 10  # how many times as fast as nvCOMP a host core gets through one page
+SMALLEST_SHARED_PAGE = 256 << 10  # nvCOMP has finished a smaller one by the time that it has been to the host and back
 
 
 def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buffer, int]:
@@ -35,43 +33,27 @@ def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buf
             lz77.decompress_listed(codec, lz77.split_hadoop_frames(pages), faults.word)
             continue
         if options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available():
-            # It gives each page to one block, so the largest go first. What it refuses may yet be sound, such as a
-            # page of several gzip members.
-            pages = pages.take(np.argsort(pages["body_size"])[::-1])
-            spans = (pages[field] for field in ("packed", "packed_size", "body", "body_size"))
-            pages = pages.compress(cuda.nvcomp.decompress(NVCOMP_CODECS[codec], *spans))
-        if len(pages):
-            faults.refuse(pages["chunk"][_decompress_on_host(codec, pages)], "BAD_COMPRESSION")
-            on_host += int(pages["body_size"].sum())
+            on_host += _by_nvcomp(codec, pages, faults)
+        else:
+            on_host += host_codecs.decompress(codec, pages, faults)
     return bodies, on_host
 
 
-def _decompress_on_host(codec: Codec, pages: np.ndarray) -> np.ndarray:
-    """Bring the pages to the host, and send their bodies back. Returns which are damaged."""
-    damaged = np.zeros(len(pages), bool)
-    tasks = np.cumsum(pages["body_size"], dtype=np.int64) // HOST_TASK_BYTES
-    groups = np.split(np.arange(len(pages)), np.flatnonzero(np.diff(tasks)) + 1)
+def _by_nvcomp(codec: Codec, pages: np.ndarray, faults: Faults) -> int:
+    """Returns how many bytes the host decompressed: its share, and what nvCOMP refused, which may yet be sound."""
+    pages = pages.take(np.argsort(pages["body_size"])[::-1])  # nvCOMP starts them in this order
+    shared, rest = np.split(pages, [host_share(pages["body_size"], host_codecs.THREADS)])
+    with host_codecs.decompressing(codec, shared, faults) as on_host:
+        if len(rest):
+            spans = (rest[field] for field in ("packed", "packed_size", "body", "body_size"))
+            rest = rest.compress(cuda.nvcomp.decompress(NVCOMP_CODECS[codec], *spans))
+    return on_host + host_codecs.decompress(codec, rest, faults)
 
-    @cuda.finishing()
-    def run(group: np.ndarray) -> None:
-        spans = pages[["packed", "packed_size", "body", "body_size"]][group].tolist()
-        inputs = cuda.download_all([cuda.Buffer(packed, size) for packed, size, _, _ in spans])
-        for number, packed, (_, _, body, size) in zip(group, inputs, spans, strict=True):
-            output = np.empty(size + 1, np.uint8)  # a byte to spare shows a page that is too long
-            try:
-                with pa.CompressedInputStream(pa.BufferReader(packed), codec.name.lower()) as stream:
-                    damaged[number] = stream.readinto(output) != size
-            except (OSError, pa.ArrowInvalid):
-                damaged[number] = True
-            if not damaged[number]:
-                cuda.upload(output[:size], cuda.Buffer(body, size))
 
-    cuda.synchronize()  # the other threads' streams may then use this one's buffers
-    futures: list[Future[None]] = []
-    try:
-        futures.extend(_host_threads.submit(run, group) for group in groups)
-        for future in futures:
-            future.result()
-    finally:  # the jobs hold bare addresses, so none may outlive this call
-        wait([future for future in futures if not future.cancel()])
-    return damaged
+def host_share(sizes: np.ndarray, cores: int) -> int:
+    """How many of these pages, largest first, the host should take from nvCOMP, whose largest page sets its time.
+
+    They must save nvCOMP more time than they take the host, whose cores have other work.
+    """
+    count = np.count_nonzero(sizes >= SMALLEST_SHARED_PAGE)
+    return int(np.argmin(bounds_of(sizes[:count]) / (CORE_SPEEDUP * cores) + np.append(sizes, 0)[: count + 1]))

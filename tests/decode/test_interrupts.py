@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dgpuread as dgr
-from dgpuread.decode import codecs
+from dgpuread.decode import host_codecs
 from dgpuread.decode.batch import Turns
 
 
@@ -34,7 +34,7 @@ def test_no_host_decompression_outlives_an_interrupted_read(monkeypatch):
         submit = pool.submit
         submit(go.wait, 10)
         monkeypatch.setattr(pool, "submit", lambda *job: jobs.append(submit(*job)) or jobs[-1])
-        monkeypatch.setattr(codecs, "_host_threads", pool)
+        monkeypatch.setattr(host_codecs, "_threads", pool)
         monkeypatch.setattr(Future, "result", interrupt)
         with pytest.raises(KeyboardInterrupt):
             dgr.read_table(file.getvalue(), device="gpu")
