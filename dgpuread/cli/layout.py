@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 
 from dgpuread.cli.output import output_faults
 from dgpuread.cli.query import LARGEST_PARTITION
-from dgpuread.decode.codecs import NVCOMP_CODECS, READABLE
+from dgpuread.decode.codecs import NVCOMP_CODECS
 from dgpuread.errors import Error
 from dgpuread.ops.display import counted, printable
 from dgpuread.parquet.footer import Footers
@@ -101,7 +101,7 @@ def _slowdowns(layout: dict[str, Any]) -> Iterator[str]:
     leaves = layout["stored_columns"]
     codecs = {Codec[name] for leaf in leaves for name in leaf["codecs"]}
     for codec in sorted(codecs):
-        if codec not in READABLE:
+        if codec == Codec.LZO:
             yield f"{codec.name} cannot be read at all; rewrite the files with Snappy"
         elif codec in NVCOMP_CODECS:
             yield f"{codec.name} is decompressed on the host unless nvCOMP is installed; Snappy and LZ4 never are"

@@ -32,6 +32,19 @@ template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 // A column with no bitmap has no nulls.
 DEVICE bool is_valid(const u32* validity, i64 row) { return !validity || (validity[row >> 5] >> (row & 31) & 1); }
 
+// Row numbers and group numbers take 4 or 8 bytes.
+DEVICE i64 load_index(const void* indices, int width, i64 at) {
+    return width == 4 ? static_cast<const i32*>(indices)[at] : static_cast<const i64*>(indices)[at];
+}
+
+DEVICE void store_index(void* indices, int width, i64 at, i64 index) {
+    if (width == 4) static_cast<i32*>(indices)[at] = index;
+    else static_cast<i64*>(indices)[at] = index;
+}
+
+// Reads a cell that other threads may be changing.
+template <class T> DEVICE T peek(const T* cell) { return *static_cast<const volatile T*>(cell); }
+
 // The last index below `count` whose element of the ascending `values` is at most `target`; 0 when there is none.
 template <class T, class Index> DEVICE Index last_not_above(const T* values, Index count, T target) {
     Index low = 0;

@@ -13,7 +13,6 @@ from dgpuread.parquet.format import Codec
 from dgpuread.parquet.runs import bounds_of
 
 NVCOMP_CODECS = {Codec.ZSTD: "Zstd", Codec.GZIP: "Gzip"}
-READABLE = [codec for codec in Codec if codec != Codec.LZO]
 CORE_SPEEDUP = 10  # how many times as fast as nvCOMP a host core gets through one page
 SMALLEST_SHARED_PAGE = 256 << 10  # nvCOMP has finished a smaller one by the time that it has been to the host and back
 
@@ -22,7 +21,7 @@ def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buf
     """The bodies of the compressed pages, and how many bytes of them the host decompressed."""
     needs, faults = headers.needs, headers.faults
     bodies, on_host = cuda.empty(needs["body_bytes"]), 0
-    for codec in (codec for codec in READABLE[1:] if needs["codecs"] >> codec & 1):
+    for codec in (codec for codec in Codec if codec != Codec.UNCOMPRESSED and needs["codecs"] >> codec & 1):
         if codec in (Codec.SNAPPY, Codec.LZ4_RAW):
             lz77.decompress(codec, headers.table, needs, bodies.ptr, faults.word)
             continue

@@ -41,7 +41,6 @@ DEVICE Element broken_element(const Stream& stream, u32 at) { return {stream.siz
 
 enum Progress : u64 { NOT_YET, PARTLY, FINAL };
 
-DEVICE u64 peek(const u64* word) { return *static_cast<const volatile u64*>(word); }
 DEVICE void publish(u64* word, Progress progress, u64 value) {
     if (lane_id() == 0) *static_cast<volatile u64*>(word) = u64(progress) << 62 | value;
 }

@@ -67,12 +67,11 @@ class BuiltSide:
     def __sizeof__(self) -> int:
         return self.table.nbytes + len(self.table) * multimap.SLOTS_PER_ROW * multimap.SLOT_BYTES["wide"]
 
-    def join(self, probe: Table) -> Table:
-        """The output for this probe. If the plan keeps the built side, `rest` gives what depends on all the probes."""
-        return concat(list(self._run(probe, None, complete=False)))
-
     def pieces(self, probe: Table, piece_bytes: int | None = None) -> Iterator[Table]:
-        """`join`, as one or more tables of about `piece_bytes` that fit in the free memory."""
+        """The output for this probe, as one or more tables of about `piece_bytes` that fit in the free memory.
+
+        If the plan keeps the built side, `rest` gives what depends on all the probes.
+        """
         return self._run(probe, piece_bytes or PIECE_BYTES, complete=False)
 
     def matched_rows(self, probe: Table) -> Table:

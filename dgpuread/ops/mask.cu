@@ -31,8 +31,5 @@ KERNEL(THREADS) write_true(const u32* words, const i64* tile_starts, int width, 
     for (; word; word &= word - 1) places[at++] = 32 * threadIdx.x + __ffs(word) - 1;
     __syncthreads();
     const i64 start = tile_starts[blockIdx.x], first = i64(blockIdx.x) * TILE;
-    for (at = threadIdx.x; at < total; at += THREADS) {
-        if (width == 4) static_cast<i32*>(indices)[start + at] = first + places[at];
-        else static_cast<i64*>(indices)[start + at] = first + places[at];
-    }
+    for (at = threadIdx.x; at < total; at += THREADS) store_index(indices, width, start + at, first + places[at]);
 }

@@ -38,8 +38,7 @@ DEVICE void load_matches(const Matches& matches, i64 tile, Span (&spans)[ITEMS])
 
 DEVICE void write_pair(const Window& window, i64 pair, i64 probe_row, i32 built_row) {
     if (pair < window.start || pair >= window.stop) return;
-    if (window.width == 4) reinterpret_cast<i32*>(window.probe_rows)[pair - window.start] = probe_row;
-    else reinterpret_cast<i64*>(window.probe_rows)[pair - window.start] = probe_row;
+    store_index(window.probe_rows, window.width, pair - window.start, probe_row);
     window.built_rows[pair - window.start] = built_row;
 }
 

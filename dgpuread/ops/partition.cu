@@ -18,9 +18,7 @@ KERNEL(THREADS) place_rows(const u32* buckets, i64 length, i64 run_rows, i64 run
         const i64 row = first + lane_id();
         const u32 bucket = row < stop ? buckets[row] : ~0u;
         const u64 place = claim_place(counters + bucket * runs + run, bucket, row < stop);
-        if (!order || row >= stop) continue;
-        if (width == 4) reinterpret_cast<i32*>(order)[place] = row;
-        else reinterpret_cast<i64*>(order)[place] = row;
+        if (order && row < stop) store_index(order, width, place, row);
     }
 }
 

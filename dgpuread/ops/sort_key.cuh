@@ -62,13 +62,3 @@ DEVICE bool precedes(const SortKey* keys, int count, i64 a, i64 b) {
     const int order = compare_rows(keys, count, a, b);
     return order ? order < 0 : a < b;
 }
-
-// Row numbers and group numbers take 4 or 8 bytes.
-DEVICE i64 load_index(const void* indices, int width, i64 at) {
-    return width == 4 ? static_cast<const i32*>(indices)[at] : static_cast<const i64*>(indices)[at];
-}
-
-DEVICE void store_index(void* indices, int width, i64 at, i64 index) {
-    if (width == 4) static_cast<i32*>(indices)[at] = index;
-    else static_cast<i64*>(indices)[at] = index;
-}

@@ -64,9 +64,6 @@ template <class T> DEVICE void tile_exclusive_sum(T (&values)[ITEMS]) {
     FOR_ITEMS values[item] += before;
 }
 
-// Reads a cell that other threads change by atomics.
-template <class T> DEVICE T peek(const T* cell) { return *static_cast<const volatile T*>(cell); }
-
 // Counts this lane on the `counter` of its `group`, if it is `active`, and returns the count before it. The lanes of a
 // group share one atomic and are numbered in order. Every lane of a warp must call it.
 template <class T> DEVICE T claim_place(T* counter, u32 group, bool active) {

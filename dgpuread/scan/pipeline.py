@@ -142,10 +142,9 @@ class _Read:
         for chunk in np.flatnonzero((self.slots < chunks["rows"]) | (self.slots > MAX_SLOTS)):
             raise CorruptFileError(f"{self.place(chunk)}: the footer claims an impossible number of values")
         self.codecs = set(chunks["codec"].tolist())
-        for number in self.codecs.difference(codecs.READABLE):
-            codec = "LZO" if number == Codec.LZO else f"codec number {number}"
-            place = self.place(np.argmax(chunks["codec"] == number))
-            raise UnsupportedError(f"{place}: compression by {codec} is not supported")
+        if Codec.LZO in self.codecs:
+            place = self.place(np.argmax(chunks["codec"] == Codec.LZO))
+            raise UnsupportedError(f"{place}: compression by LZO is not supported")
 
     def place(self, chunk: int | np.integer) -> str:
         leaf = self.leaves[self.chunks["leaf"][chunk]].leaf

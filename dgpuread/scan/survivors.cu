@@ -3,10 +3,7 @@
 
 #include "cuda/common.cuh"
 
-// Ranks are `width` bytes each: 4 or 8.
-DEVICE i64 rank_at(const void* ranks, int width, i64 index) {
-    return !ranks ? index : width == 4 ? static_cast<const i32*>(ranks)[index] : static_cast<const i64*>(ranks)[index];
-}
+DEVICE i64 rank_at(const void* ranks, int width, i64 index) { return ranks ? load_index(ranks, width, index) : index; }
 
 // Ranks fall into runs, which begin at `firsts`. The result is the run's shift plus `slope` times the rank.
 KERNEL(256) renumber(const void* ranks, int width, i64 count, const i64* firsts, const i64* shifts, i64 runs, i64 slope,

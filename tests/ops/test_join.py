@@ -69,7 +69,7 @@ def broadcast(left, right, plan, side, count):
     built, step = BuiltSide(built, plan, side), len(probe) // count + 1
     probes = [slice_rows(probe, i * step, (i + 1) * step) for i in range(count)]
     rest = [built.rest([built.matched_rows(probe) for probe in probes])] if plan.keeps(side) else []
-    return concat([*map(built.join, probes), *rest])
+    return concat([*(piece for probe in probes for piece in built.pieces(probe)), *rest])
 
 
 def shuffled(left, right, plan, count):
@@ -278,7 +278,7 @@ def test_hot_keys_are_kept_out_of_the_shuffle_and_joined_in_place(device, how, s
     parts = {side: split_hot(sides[side], plan, side, hot, skewed) for side in sides}
     assert len(parts[skewed][0]) == 20
     built = BuiltSide(parts[other_side(skewed)][1], plan, other_side(skewed))
-    result = concat([shuffled(parts["left"][0], parts["right"][0], plan, 2), built.join(parts[skewed][1])])
+    result = concat([shuffled(parts["left"][0], parts["right"][0], plan, 2), *built.pieces(parts[skewed][1])])
     assert row_pairs(result) == row_pairs(merge(sides["left"], sides["right"], plan))
 
 
