@@ -107,7 +107,10 @@ class RemoteFile:
 
     @functools.cached_property
     def _direct(self) -> Callable | None:
-        """A request whose answer says which version it is from, which saves asking afterwards."""
+        """A request whose answer says which version it is from, which saves asking afterwards.
+
+        It gives the body in pieces, and leaves joining them to the caller: the event loop's one thread limits the rate.
+        """
         module = type(self.filesystem).__module__
         return {"s3fs.core": self._get_s3, "fsspec.implementations.http": self._get_http}.get(module)
 
@@ -117,7 +120,7 @@ class RemoteFile:
         if self.whole is not None:
             return self.whole[start:stop]
         if self._direct:
-            data = sync(self.filesystem.loop, self._direct, f"bytes={start}-{stop - 1}")
+            data = b"".join(sync(self.filesystem.loop, self._direct, f"bytes={start}-{stop - 1}"))
         elif type(self.filesystem).__module__ == "fsspec.implementations.arrow":  # its cat_file fails at offset 0
             with self.filesystem.fs.open_input_file(self.path) as file:
                 data = file.read_at(stop - start, start)
@@ -131,24 +134,24 @@ class RemoteFile:
             raise _ShortRead(f"{len(data):,} bytes of {stop - start:,}")
         return data
 
-    async def _get_s3(self, span: str) -> bytes:
+    async def _get_s3(self, span: str) -> list[bytes]:
         bucket, key, version = self.filesystem.split_path(self.path)
         options = {**self.filesystem.req_kw, **({"VersionId": version} if version else {})}
         response = await self.filesystem._call_s3("get_object", Bucket=bucket, Key=key, Range=span, **options)
         try:
             self._compare(response, response.get("ContentRange"))
-            return await response["Body"].read()
+            return [piece async for piece in response["Body"].iter_chunks(LARGEST_REQUEST)]
         finally:
             response["Body"].close()
 
-    async def _get_http(self, span: str) -> bytes:
+    async def _get_http(self, span: str) -> list[bytes]:
         options = dict(self.filesystem.kwargs)
         options["headers"] = {**options.get("headers", {}), "Range": span, "Accept-Encoding": "identity"}
         session = await self.filesystem.set_session()
         async with session.get(self.filesystem.encode_url(self.path), **options) as response:
             response.raise_for_status()
             self._compare(response.headers, response.headers.get("Content-Range"))
-            return await response.read()
+            return [piece async for piece, _ in response.content.iter_chunks()]
 
     def _compare(self, headers: Mapping[str, Any], content_range: str | None) -> None:
         size = (content_range or "").rpartition("/")[2]
