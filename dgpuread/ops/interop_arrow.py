@@ -222,7 +222,7 @@ def _described(dtype: Any, exported: pa.DataType) -> pa.DataType:
 
 def _from_cudf(frame: Any) -> Table:
     values = {name: dtype.categories.dtype for name, dtype in frame.dtypes.items() if dtype == "category"}
-    frame = frame.astype(values) if values else frame
+    frame = frame.copy().astype(values) if values else frame  # decoding a slice in place, cuDF loses most of its rows
     table = import_table(frame.to_pylibcudf()[0])
     schema = pa.schema(zip(map(str, frame.columns), map(_described, frame.dtypes, table.schema.types), strict=True))
     return replace(table, schema=schema, columns=tuple(map(_relabelled, table.columns, schema.types)))

@@ -221,10 +221,11 @@ def test_tables_pass_to_and_from_cudf():
     assert frame["c1"].to_pylibcudf()[0].data().ptr == table.columns[1].data.ptr
     assert frame.to_arrow().to_pylist() == data.to_pylist()
     for source in (frame, cudf.DataFrame.from_arrow(data)):
-        for start in (0, 13):
-            result = dgr.Table.from_arrow(source[start:])
+        for rows in (slice(0, 100), slice(13, 100), slice(0, 45), slice(70, 90)):
+            result = dgr.Table.from_arrow(source[rows])
             assert result.device == "gpu"
-            assert result.to_arrow().to_pylist() == data[start:].to_pylist()
+            for name in data.column_names:
+                assert result[name].to_arrow().to_pylist() == data[name][rows].to_pylist(), (name, rows)
     back = dgr.Table.from_arrow(frame)
     assert back.columns[1].data.ptr == table.columns[1].data.ptr
     assert back.schema.types[:6] == kinds[:6]
