@@ -23,8 +23,10 @@ STREAM = 2  # CU_STREAM_PER_THREAD: the same handle on every thread, and a diffe
 _GET_DRIVER = "on Ubuntu: sudo ubuntu-drivers install"
 OLDEST_DRIVER = 12000
 OLDEST_ARCHITECTURE = 75
+MOST_SPINNING = 4  # threads
 
 _OUT_OF_MEMORY = 2
+_SLEEPING_EVENT = 3  # CU_EVENT_BLOCKING_SYNC and CU_EVENT_DISABLE_TIMING
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 _QUEUE_WORK = frozenset(
@@ -39,6 +41,7 @@ _QUEUE_WORK = frozenset(
 )
 # These return in microseconds. Giving up the GIL for so short a call costs a wait of milliseconds to get it back.
 _KEEP_THE_GIL = _QUEUE_WORK | {"cuCtxSetCurrent", "cuEventRecord", "cuMemFreeAsync", "cuStreamWaitEvent"}
+_KEEP_THE_GIL |= {"cuEventCreate", "cuEventDestroy_v2"}
 # Only with the pool off. They keep it too, so that compute-sanitizer sees one thread's allocations at a time.
 _KEEP_THE_GIL |= {"cuMemAlloc_v2", "cuMemFree_v2"}
 
@@ -152,9 +155,21 @@ def bind() -> None:
         call("cuCtxSetCurrent", context())
 
 
-def synchronize() -> None:
-    """Wait for this thread's stream, and for no other."""
-    call("cuStreamSynchronize", STREAM)
+def synchronize(long: bool = False) -> None:
+    """Wait for this thread's stream, and for no other.
+
+    The driver's own wait spins, which is the quickest. One that is `long`, or among many, sleeps, and so leaves
+    the cores to the threads that read.
+    """
+    if threading.get_ident() in _busy and (long or len(_busy) > MOST_SPINNING):
+        event = query("cuEventCreate", _SLEEPING_EVENT)
+        try:
+            call("cuEventRecord", event, STREAM)
+            call("cuEventSynchronize", event)
+        finally:
+            call("cuEventDestroy_v2", event)
+    else:
+        call("cuStreamSynchronize", STREAM)
     thread.waits += 1
     _busy.pop(threading.get_ident(), None)
     thread.kept.clear()

@@ -62,5 +62,6 @@ def decompress(
         *(sources, sizes, room, produced.ptr, count, scratch.ptr, scratch.nbytes, targets),
         *(_Options(), statuses.ptr, driver.STREAM),
     )
+    driver.synchronize(long=True)
     produced_sizes, codes = download_all([produced, statuses])
     return (codes.view(np.int32) != 0) | (produced_sizes.view(np.uint64) != output_sizes)

@@ -13,8 +13,12 @@ from dgpuread.parquet.format import Codec
 from dgpuread.parquet.runs import bounds_of
 
 NVCOMP_CODECS = {Codec.ZSTD: "Zstd", Codec.GZIP: "Gzip"}
-CORE_SPEEDUP = 10  # how many times as fast as nvCOMP a host core gets through one page
-SMALLEST_SHARED_PAGE = 256 << 10  # nvCOMP has finished a smaller one by the time that it has been to the host and back
+CORE_SPEEDUP = 4  # how many times as fast as nvCOMP a host core gets through one page, with the trip there and back
+SMALLEST_SHARED_PAGE = 2 << 20  # the trip waits for other batches' kernels, for as long as nvCOMP takes over this much
+
+
+def goes_to_nvcomp(codec: int, options: DecodeOptions) -> bool:
+    return options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available()
 
 
 def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buffer, int]:
@@ -31,7 +35,7 @@ def decompress_pages(headers: Headers, options: DecodeOptions) -> tuple[cuda.Buf
         if codec == Codec.LZ4:
             lz77.decompress_listed(codec, lz77.split_hadoop_frames(pages), faults.word)
             continue
-        if options.nvcomp and codec in NVCOMP_CODECS and cuda.nvcomp.available():
+        if goes_to_nvcomp(codec, options):
             on_host += _by_nvcomp(codec, pages, faults)
         else:
             on_host += host_codecs.decompress(codec, pages, faults)

@@ -1,10 +1,15 @@
-"""Pages in device memory, decompressed by pyarrow's codecs on host threads. Each Header's `body` is an address."""
+"""Pages in device memory, decompressed by pyarrow's codecs on host threads. Each Header's `body` is an address.
+
+Streams of these codecs may follow one another, so a run of pages is decompressed as one. A call for each page would
+have the threads queue for the GIL, and be slower than one thread.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import copy_context
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +17,11 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
 from dgpuread.parquet.format import Codec
+from dgpuread.parquet.runs import bounds_of
 
+KERNELS = cuda.Module("decode/host_codecs.cu")
 THREADS = pa.cpu_count()
-TASK_BYTES = 2 << 20  # of output: enough to outweigh handing a task to a thread
+RUN_BYTES = 8 << 20  # of input and output: enough to outweigh the Python that a run takes
 
 _threads = ThreadPoolExecutor(THREADS, "dgpuread-codec")
 
@@ -27,35 +34,56 @@ def decompress(codec: Codec, pages: np.ndarray, faults: Faults) -> int:
 
 @contextmanager
 def decompressing(codec: Codec, pages: np.ndarray, faults: Faults) -> Iterator[int]:
-    """A block during which the pages are decompressed, and at whose end they are. Gives the size of the bodies."""
+    """A block during which pages of one buffer are decompressed, and at whose end they are. Gives the bodies' size."""
     if not len(pages):
         yield 0
         return
-    ends = np.cumsum(pages["body_size"], dtype=np.int64)
-    groups = np.split(pages, np.flatnonzero(np.diff(ends // TASK_BYTES)) + 1)
+    pages = pages.take(np.argsort(pages["packed"]))
+    bodies, ends = bounds_of(pages["body_size"]), pages["packed"].astype(np.int64) + pages["packed_size"]
+    runs = np.split(pages, np.flatnonzero(np.diff((ends - ends[0] + bodies[1:]) // RUN_BYTES)) + 1)
     cuda.synchronize()  # the other threads' streams may then use this one's buffers
-    futures: list[Future[np.ndarray]] = []
+    futures: list[Future[None]] = []
     try:
-        futures.extend(_threads.submit(_expand, codec, group) for group in groups)
-        yield int(ends[-1])
-        faults.refuse(pages["chunk"][np.concatenate([future.result() for future in futures])], "BAD_COMPRESSION")
+        futures.extend(_threads.submit(copy_context().run, _expand, codec, run, faults) for run in runs)
+        yield int(bodies[-1])
+        for future in futures:
+            future.result()
     finally:  # the jobs hold bare addresses, so none may outlive this call
         wait([future for future in futures if not future.cancel()])
+        futures.clear()  # a failed one holds its exception, whose traceback holds this frame
 
 
 @cuda.finishing()
-def _expand(codec: Codec, pages: np.ndarray) -> np.ndarray:
-    """Bring the pages to the host, and send their bodies back. Returns which are damaged."""
-    spans = pages[["packed", "packed_size", "body", "body_size"]].tolist()
-    inputs = cuda.download_all([cuda.Buffer(packed, size) for packed, size, _, _ in spans])
-    output = np.empty(int(pages["body_size"].max()) + 1, np.uint8)  # a byte to spare shows a page that is too long
-    damaged = np.zeros(len(pages), bool)
-    for number, (packed, (_, _, body, size)) in enumerate(zip(inputs, spans, strict=True)):
-        try:
-            with pa.CompressedInputStream(pa.BufferReader(packed), codec.name.lower()) as stream:
-                damaged[number] = stream.readinto(output[: size + 1]) != size
-        except (OSError, pa.ArrowInvalid):
-            damaged[number] = True
-        if not damaged[number]:
-            cuda.upload(output[:size], cuda.Buffer(body, size))
-    return damaged
+def _expand(codec: Codec, pages: np.ndarray, faults: Faults) -> None:
+    """Bring a run of pages to the host, and send their bodies back."""
+    first, sizes = int(pages["packed"][0]), pages["packed_size"].tolist()
+    starts = (pages["packed"] - first).tolist()
+    span = cuda.download(cuda.Buffer(first, starts[-1] + sizes[-1])).data
+    streams = [span[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    bounds = bounds_of(pages["body_size"])
+    if (bodies := _decompressed(codec, b"".join(streams), int(bounds[-1]))) is not None:
+        return _place(bodies, bounds, pages["body"])
+    for stream, (body, size, chunk) in zip(streams, pages[["body", "body_size", "chunk"]].tolist(), strict=True):
+        if (bodies := _decompressed(codec, stream, size)) is None:
+            faults.refuse(np.array([chunk]), "BAD_COMPRESSION")
+        else:
+            cuda.upload(bodies, cuda.Buffer(body, size))
+
+
+def _decompressed(codec: Codec, packed: bytes | memoryview, size: int) -> np.ndarray | None:
+    """None if the data is damaged, or does not hold `size` bytes."""
+    output = np.empty(size + 1, np.uint8)  # a byte to spare shows a stream that is too long
+    try:
+        with pa.CompressedInputStream(pa.BufferReader(packed), codec.name.lower()) as stream:
+            return output[:size] if stream.readinto(output) == size else None
+    except (OSError, pa.ArrowInvalid):
+        return None
+
+
+def _place(bodies: np.ndarray, bounds: np.ndarray, addresses: np.ndarray) -> None:
+    """The first page of a run may be of any size, and goes straight to its place. The others are small."""
+    cuda.upload(bodies[: bounds[1]], cuda.Buffer(int(addresses[0]), int(bounds[1])))
+    if len(addresses) > 1:
+        grid = (len(addresses) - 1, cuda.blocks_for(np.diff(bounds[1:]).max(), KERNELS.constant("PART_BYTES")))
+        arguments = map(cuda.upload, (bodies[bounds[1] :], bounds[1:] - bounds[1], addresses[1:]))
+        KERNELS.launch("place_bodies", grid, KERNELS.constant("THREADS"), *arguments)

@@ -19,6 +19,7 @@ from dgpuread.scan.catalog import Catalog, Key
 from dgpuread.scan.dataset import Dataset, Options
 from dgpuread.scan.extent import Extent
 from dgpuread.scan.footers import read_footers
+from dgpuread.scan.pipeline import under_way
 from dgpuread.scan.requests import Reply, Stage, Steps, back_to_back, run
 from dgpuread.scan.scan import Scan
 from dgpuread.table.column import DeviceColumn
@@ -96,6 +97,7 @@ def _pruned_scan(
     return scan
 
 
+@under_way()
 def read_piece(piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: str) -> Table:
     return read_all(run(_pruned_scan(piece, columns, predicate, resolve_device(device)), piece.sources))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -45,12 +46,24 @@ CHUNK = np.dtype(
 
 WINDOW = 7 << 28  # of device memory, for the bytes and scratch of the batches in flight
 OUTPUT_SHARE = 0.15  # of the columns' size, by which the window grows
-NVCOMP_WINDOW = 8 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
-IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 12
+NVCOMP_WINDOW = 20 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
+NVCOMP_SCRATCH = 3.1  # times its output, for ZSTD
+IN_FLIGHT, FEWEST_IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 2, 12
 SMALLEST_BATCH, LARGEST_BATCH = 56 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
 MAX_SLOTS = 2**40
 
 _decoders = ThreadPoolExecutor(32, "dgpuread-decode")
+_under_way: list[None] = []  # one for each read
+
+
+@contextmanager
+def under_way() -> Iterator[None]:
+    """Counts a read from its start. Reads that run together overlap each other, so they take fewer, larger batches."""
+    _under_way.append(None)
+    try:
+        yield
+    finally:
+        _under_way.pop()
 
 
 def read_columns(
@@ -60,18 +73,17 @@ def read_columns(
     ranges: np.ndarray,
     names: Sequence[str],
     options: DecodeOptions,
-    window: int | None = None,
 ) -> tuple[list[DeviceColumn], int]:
     """The columns for `nodes`, and how many bytes the host decompressed.
 
     A leaf is its `chunks` in order, and their bytes are `ranges` in order. A node of dictionary type has codes into
-    its chunks' dictionaries laid end to end. `window` bounds the scratch memory, down to what one chunk needs.
+    its chunks' dictionaries laid end to end.
     """
     if not (kept := chunks["rows"] > 0).all():
         chunks, ranges = chunks[kept], ranges[np.repeat(kept, chunks["ranges"])]
     with cuda.finishing():
         read = _Read(nodes, chunks, sources, ranges, names, options)
-        leaves = read.run(window)
+        leaves = read.run()
         rows = np.bincount(chunks["leaf"], chunks["rows"], len(leaves))
         columns, first = [], 0
         with cuda.traced("assemble"):
@@ -92,7 +104,6 @@ def read_dictionaries(
     ranges: np.ndarray,
     names: Sequence[str],
     options: DecodeOptions,
-    window: int | None = None,
 ) -> list[tuple[DeviceColumn, np.ndarray]]:
     """For each flat node, its chunks' dictionaries end to end and the size of each. `ranges` hold only those pages."""
     kinds = [node.field.type for node in nodes]
@@ -102,7 +113,7 @@ def read_dictionaries(
     chunks["rows"] = 0
     with cuda.finishing():
         read = _Read(coded, chunks, sources, ranges, names, options)
-        leaves = read.run(window)
+        leaves = read.run()
     sizes = np.zeros(len(chunks), np.int64)
     for (first, _), (in_batch, counts) in zip(read.batches, read.outputs.entry_counts, strict=True):
         sizes[read.order[first + in_batch]] = counts
@@ -151,18 +162,21 @@ class _Read:
         assert leaf
         return f"{self.names[self.chunks['file'][chunk]]}, column {leaf.name!r}"
 
-    def split(self, window: int | None) -> tuple[np.ndarray, int]:
+    def split(self) -> tuple[np.ndarray, int]:
         """Each chunk's batch, as rising numbers, and how many batches to have in flight."""
         sizes, chunks = self.starts[1:] - self.starts[:-1], self.chunks
-        by_nvcomp = self.options.nvcomp and not self.codecs.isdisjoint(codecs.NVCOMP_CODECS)
-        in_flight = NVCOMP_IN_FLIGHT if by_nvcomp else IN_FLIGHT
-        widths = [8 if is_text(leaf) else item_width(leaf.field.type) for leaf in self.leaves]
-        usual = WINDOW + int(OUTPUT_SHARE * np.bincount(chunks["leaf"], self.slots, len(widths)) @ widths)
-        window = window or min(NVCOMP_WINDOW if by_nvcomp else usual, cuda.budget.available() // 4)
         # Beside its bytes a chunk needs their decompressed form, Marks for that, and Marks and ranks for its slots.
         unpacked = np.where(chunks["partial"], np.minimum(chunks["uncompressed"], 4 * sizes), chunks["uncompressed"])
         scratch = sizes + 1.3 * np.maximum(unpacked, 0) + 0.5 * self.slots
-        batch_bytes = min(max(int(self.starts[-1]) / IN_FLIGHT, SMALLEST_BATCH), LARGEST_BATCH)
+        if any(codecs.goes_to_nvcomp(codec, self.options) for codec in self.codecs):
+            lanes, in_flight, window = IN_FLIGHT, NVCOMP_IN_FLIGHT, NVCOMP_WINDOW
+            scratch += NVCOMP_SCRATCH * np.maximum(unpacked, 0)
+        else:
+            lanes = in_flight = max(IN_FLIGHT // max(len(_under_way), 1), FEWEST_IN_FLIGHT)
+            widths = [8 if is_text(leaf) else item_width(leaf.field.type) for leaf in self.leaves]
+            window = WINDOW + int(OUTPUT_SHARE * np.bincount(chunks["leaf"], self.slots, len(widths)) @ widths)
+        window = min(window, cuda.budget.available() // 4)
+        batch_bytes = min(max(int(self.starts[-1]) / IN_FLIGHT, SMALLEST_BATCH), LARGEST_BATCH) * IN_FLIGHT / lanes
         shares = np.maximum(sizes / batch_bytes, scratch * (in_flight / max(window, 1)))
         ends = np.cumsum(shares)
         if not len(ends) or ends[-1] <= 1:
@@ -188,9 +202,9 @@ class _Read:
         self.table = cuda.upload(table)
         return np.diff(bounds).reshape(2, count).sum(0).tolist()
 
-    def run(self, window: int | None) -> list[Slots]:
+    def run(self) -> list[Slots]:
         """Decode in several lanes, of which this thread is one. Each takes the next batch when it has finished one."""
-        numbers, in_flight = self.split(window)
+        numbers, in_flight = self.split()
         self.batches = list(pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]))
         self.waiting, self.taking = deque(self.batches), threading.Lock()
         self.turns: Turns | None = None

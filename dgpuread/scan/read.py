@@ -12,6 +12,7 @@ from dgpuread.ops.expressions import from_filters
 from dgpuread.ops.table import Table
 from dgpuread.scan.batches import read_all, read_in_parts, row_runs
 from dgpuread.scan.dataset import open_dataset
+from dgpuread.scan.pipeline import under_way
 from dgpuread.scan.requests import run
 from dgpuread.scan.scan import Scan
 
@@ -27,6 +28,7 @@ def _scan(source: Any, columns: Sequence[str] | None, filters: Any, device: str,
         return Scan(open_dataset(source, columns=columns, predicate=predicate, **options), columns, predicate, target)
 
 
+@under_way()
 def read_table(
     source: Any,
     columns: Sequence[str] | None = None,

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
+from dgpuread import cuda
+from dgpuread.decode import codecs, host_codecs
 from dgpuread.parquet.format import Codec, Physical
 from tests.format import encoders
 from tests.format.checks import read
@@ -130,6 +132,45 @@ def test_what_the_host_decompresses_for_the_gpu_is_counted(codec, on_host):
     data = compressible(5000)
     table = dgr.read_table(file_of(codec, (compress(data, codec), data)), device="gpu", nvcomp=False)
     assert table.scan_stats.host_decompressed_bytes == 5000 * on_host
+
+
+HOST_CODECS = [Codec.BROTLI, Codec.GZIP, Codec.ZSTD]
+
+
+@pytest.mark.parametrize("codec", HOST_CODECS)
+@pytest.mark.parametrize("run_bytes", [1, 30_000, 1 << 23])
+def test_the_host_decompresses_pages_in_runs_of_any_length(codec, run_bytes, monkeypatch):
+    monkeypatch.setattr(host_codecs, "RUN_BYTES", run_bytes)
+    outputs = [noise(size, size) if size % 2 else compressible(size) for size in (50_000, 1, 16_385, 40_000, 900, 77)]
+    assert_expands("gpu", codec, *((compress(output, codec), output) for output in outputs), nvcomp=False)
+
+
+@pytest.mark.parametrize("codec", HOST_CODECS)
+@pytest.mark.parametrize("damage", [lambda stream: stream[:-3], lambda stream: stream * 2])
+def test_a_damaged_page_within_a_run_is_an_error(codec, damage):
+    sound = (compress(compressible(900), codec), compressible(900))
+    with pytest.raises(dgr.CorruptFileError, match="'x': a page's compressed data is damaged"):
+        read(file_of(codec, sound, (damage(sound[0]), sound[1]), sound), "gpu", nvcomp=False)
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "cores", "share"),
+    [([1] * 30, 16, 0), ([100, 90, 1, 1], 16, 2), ([4] * 100, 16, 0), ([4] * 20, 16, 20), ([4] * 20, 2, 0)],
+)
+def test_the_host_takes_pages_from_nvcomp_only_where_a_few_large_ones_set_its_time(mebibytes, cores, share):
+    assert codecs.host_share(np.array(mebibytes) << 20, cores) == share
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("codec", [Codec.GZIP, Codec.ZSTD])
+def test_nvcomp_and_the_host_share_a_batch(codec):
+    if not cuda.nvcomp.available():
+        pytest.skip("needs nvCOMP")
+    outputs = [compressible(5000), compressible(5000) * 1000, compressible(70_000)]
+    file = file_of(codec, *((compress(output, codec), output) for output in outputs))
+    table = dgr.read_table(file, device="gpu")
+    assert table.scan_stats.host_decompressed_bytes == len(outputs[1])
+    assert table.to_arrow()["x"].combine_chunks().buffers()[1].to_pybytes() == b"".join(outputs)
 
 
 def test_lzo_is_refused_by_name(device):
