@@ -20,7 +20,7 @@ from benchmarks import scan, server
 from benchmarks.harness import OURS, Bench
 
 LATENCY = 0.03
-FILES = {"tpch/lineitem": 2, "small-files": 100}
+FILES = {"tpch/lineitem": 2, "small-files": 24}
 SOME_COLUMNS = ["l_orderkey", "l_extendedprice", "l_shipdate"]
 REGION = "us-east-1"
 

@@ -95,8 +95,16 @@ def _one_file(bench: Bench, workload: str) -> None:
             case.speedup(cudf_peer.NAME, 3)
 
 
+def _without_nvcomp(bench: Bench, workload: str) -> None:
+    files = bench.files(workload)
+    with bench.case("nvcomp=False", workload, file_bytes(files)) as case:
+        check(bench, case, case.time(OURS, lambda: dgr.read_table(files, device=bench.device, nvcomp=False)), files)
+
+
 def run(bench: Bench) -> None:
     for workload in present(bench, HEADLINE + OTHERS):
         _all_files(bench, workload)
         _one_file(bench, workload)
+        if workload == "lineitem-zstd":
+            _without_nvcomp(bench, workload)
     bench.mean_speedup("all files", cudf_peer.NAME, 2, HEADLINE)

@@ -73,19 +73,20 @@ def _arena() -> _Arena:
 
 def upload(array: np.ndarray, target: Buffer | None = None) -> Buffer:
     """Copy `array` to the start of `target`, by default a new buffer. The array may change once this returns."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     target = empty(len(data)) if target is None else target
     destination, arena = target.view(0, len(data)).ptr, _arena()
+    if len(data) <= ARENA_BYTES:  # by a kernel: the copy engine would first finish the file bytes that it has queued
+        start, threads = arena.take(len(data)), KERNELS.constant("THREADS")
+        arena.bytes[start : start + len(data)] = data.data
+        grid = blocks_for(len(data), threads * KERNELS.constant("THREAD_BYTES"))
+        KERNELS.launch("copy_from_host", grid, threads, arena.address + start, destination, len(data))
+        return target
     for done in range(0, len(data), ARENA_BYTES):
         piece = data[done : done + ARENA_BYTES]
         start = arena.take(len(piece))
-        arena.bytes[start : start + len(piece)] = piece
-        if len(data) <= ARENA_BYTES:  # the copy engine would first finish the file bytes that it has queued
-            threads = KERNELS.constant("THREADS")
-            grid = blocks_for(len(data), threads * KERNELS.constant("THREAD_BYTES"))
-            KERNELS.launch("copy_from_host", grid, threads, arena.address + start, destination, len(data))
-        else:
-            driver.call("cuMemcpyHtoDAsync_v2", destination + done, arena.address + start, len(piece), driver.STREAM)
+        arena.memory[start : start + len(piece)] = piece
+        driver.call("cuMemcpyHtoDAsync_v2", destination + done, arena.address + start, len(piece), driver.STREAM)
     return target
 
 

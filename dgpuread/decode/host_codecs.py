@@ -21,7 +21,7 @@ from dgpuread.parquet.runs import bounds_of
 
 KERNELS = cuda.Module("decode/host_codecs.cu")
 THREADS = pa.cpu_count()
-RUN_BYTES = 8 << 20  # of input and output: enough to outweigh the Python that a run takes
+RUN_BYTES = 16 << 20  # of input and output: enough to outweigh the Python that a run takes
 
 _threads = ThreadPoolExecutor(THREADS, "dgpuread-codec")
 

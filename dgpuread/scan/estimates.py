@@ -25,11 +25,11 @@ PAGE_ROWS = 20_000  # where parquet-mr, Arrow and arrow-rs end a page
 ENTRY_BYTES = 8  # that a dictionary entry is taken to need in its page
 PREFIX_BYTES = 12  # of a string, read as a number to place it between two others
 
-# A second step costs about 2 ms, in which the GPU reads 80 MB from the page cache. Remotely it costs two round trips.
-LOCAL_STEP_BYTES = 80 << 20
+# A second step costs about 6 ms, in which the GPU reads 200 MB from the page cache. Remotely it costs two round trips.
+LOCAL_STEP_BYTES = 200 << 20
 REMOTE_STEP_BYTES = 8 << 20
 SURE_SAVING = 0.5  # a share of the payload that is worth skipping at any size, since the file may not be cached
-UNKNOWN_SAVING = 0.2  # the share that is expected when nothing says how many rows will pass
+UNKNOWN_SAVING = 0.05  # when nothing says how many rows will pass. It is also the most that a needless step then costs
 
 _STRING_SIZES = Message("the footer", {3: {12: {5: Binary("max"), 6: Binary("min")}, 16: {1: "bytes"}}})
 

@@ -48,7 +48,8 @@ WINDOW = 7 << 28  # of device memory, for the bytes and scratch of the batches i
 OUTPUT_SHARE = 0.15  # of the columns' size, by which the window grows
 NVCOMP_WINDOW = 20 << 30  # nvCOMP takes tens of milliseconds over any batch, so many more must be in flight
 NVCOMP_SCRATCH = 3.1  # times its output, for ZSTD
-IN_FLIGHT, FEWEST_IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 2, 12
+IN_FLIGHT, NVCOMP_IN_FLIGHT = 4, 12
+CROWD = 3  # so many reads overlap each other and are bound by the GIL, so each takes half as many, larger batches
 SMALLEST_BATCH, LARGEST_BATCH = 56 << 20, 192 << 20  # file bytes. Small ones cost more Python, large ones overlap less
 MAX_SLOTS = 2**40
 
@@ -58,7 +59,7 @@ _under_way: list[None] = []  # one for each read
 
 @contextmanager
 def under_way() -> Iterator[None]:
-    """Counts a read from its start. Reads that run together overlap each other, so they take fewer, larger batches."""
+    """Counts a read from before its footers, so that reads that start together all see the CROWD."""
     _under_way.append(None)
     try:
         yield
@@ -168,15 +169,16 @@ class _Read:
         # Beside its bytes a chunk needs their decompressed form, Marks for that, and Marks and ranks for its slots.
         unpacked = np.where(chunks["partial"], np.minimum(chunks["uncompressed"], 4 * sizes), chunks["uncompressed"])
         scratch = sizes + 1.3 * np.maximum(unpacked, 0) + 0.5 * self.slots
+        batch_bytes = min(max(int(self.starts[-1]) / IN_FLIGHT, SMALLEST_BATCH), LARGEST_BATCH)
         if any(codecs.goes_to_nvcomp(codec, self.options) for codec in self.codecs):
-            lanes, in_flight, window = IN_FLIGHT, NVCOMP_IN_FLIGHT, NVCOMP_WINDOW
+            in_flight, window = NVCOMP_IN_FLIGHT, NVCOMP_WINDOW
             scratch += NVCOMP_SCRATCH * np.maximum(unpacked, 0)
         else:
-            lanes = in_flight = max(IN_FLIGHT // max(len(_under_way), 1), FEWEST_IN_FLIGHT)
+            in_flight = IN_FLIGHT if len(_under_way) < CROWD else IN_FLIGHT // 2
+            batch_bytes *= IN_FLIGHT / in_flight
             widths = [8 if is_text(leaf) else item_width(leaf.field.type) for leaf in self.leaves]
             window = WINDOW + int(OUTPUT_SHARE * np.bincount(chunks["leaf"], self.slots, len(widths)) @ widths)
         window = min(window, cuda.budget.available() // 4)
-        batch_bytes = min(max(int(self.starts[-1]) / IN_FLIGHT, SMALLEST_BATCH), LARGEST_BATCH) * IN_FLIGHT / lanes
         shares = np.maximum(sizes / batch_bytes, scratch * (in_flight / max(window, 1)))
         ends = np.cumsum(shares)
         if not len(ends) or ends[-1] <= 1:

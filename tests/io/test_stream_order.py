@@ -173,3 +173,12 @@ def test_another_thread_may_wait_and_sees_the_padding_too(gpu):
     with fetch(open_sources(data), WHOLE, padding=16) as pending, ThreadPoolExecutor(1) as other:
         seen = other.submit(cuda.finishing()(lambda: cuda.download(pending.wait()))).result()
     assert seen.tobytes() == data.tobytes() + bytes(16)
+
+
+def test_a_wait_that_sleeps_lasts_until_the_stream_has_finished(gpu):
+    data, landed = random_bytes(SIZE, next(seeds)), pinned(np.zeros(SIZE, np.uint8))
+    source = cuda.upload(data)
+    hold_up_stream()
+    COPY.launch("copy", 1, 32, source, landed.ctypes.data, SIZE)
+    cuda.synchronize(long=True)
+    assert np.array_equal(landed, data)
