@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from distributed import Client, wait
 
 import dgpuread as dgr
-from benchmarks.harness import OURS, Bench
+from benchmarks.harness import OURS, Bench, without_views
 
 KEYS = {"left_on": "l_orderkey", "right_on": "o_orderkey"}
 ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -57,9 +57,7 @@ def expected_checksums(bench: Bench) -> dict[str, int]:
     """Of pyarrow's join, a file of lineitem at a time."""
 
     def read(paths: list[str], **options: Any) -> pa.Table:
-        fields = pq.read_schema(paths[0])  # pyarrow neither filters nor joins string views
-        plain = [field.with_type(pa.string()) if field.type == pa.string_view() else field for field in fields]
-        return pq.read_table(paths, schema=pa.schema(plain), **options)
+        return pq.read_table(paths, schema=without_views(pq.read_schema(paths[0])), **options)
 
     order_files = bench.files("tpch/orders")
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 import dgpuread as dgr
 from benchmarks import cudf_peer
-from benchmarks.harness import OURS, Bench, Case
+from benchmarks.harness import OURS, Bench, Case, without_views
 
 WORKLOADS = ("tpch/lineitem", "lineitem-pyarrow")  # with a page index, and without
 COLUMNS = {"sorted": "l_orderkey", "scattered": "l_partkey"}  # both are spread evenly from 1 up
@@ -49,17 +49,13 @@ def _below(bench: Bench, case: Case, files: list[str], column: str, limit: int) 
             raise AssertionError(f"cuDF kept {peer_rows:,} rows, and dgpuread {rows:,}")
     for file in {"none": [], "sample": files[:1], "all": files}[bench.check]:
         expected = _whole(file).filter(pc.field(column) < limit)
-        case.check(_without_views(dgr.read_table(file, filters=filters, device=bench.device).to_arrow()), expected)
+        found = dgr.read_table(file, filters=filters, device=bench.device).to_arrow()
+        case.check(found.cast(without_views(found.schema)), expected)
 
 
 @functools.lru_cache(maxsize=1)
 def _whole(file: str) -> pa.Table:
-    return _without_views(pq.read_table(file))
-
-
-def _without_views(table: pa.Table) -> pa.Table:
-    """pyarrow cannot filter string views."""
-    return table.cast(pa.schema(f.with_type(pa.string()) if f.type == pa.string_view() else f for f in table.schema))
+    return pq.read_table(file, schema=without_views(pq.read_schema(file)))
 
 
 def _cudf_filter(plc: Any, column: str, limit: int) -> Callable[[Any], None]:

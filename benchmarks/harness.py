@@ -27,6 +27,11 @@ def seconds(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def without_views(schema: pa.Schema) -> pa.Schema:
+    """pyarrow neither filters nor joins string views."""
+    return pa.schema(field.with_type(pa.string()) if field.type == pa.string_view() else field for field in schema)
+
+
 class Case:
     """One row of the report: what each contender took for the same job."""
 

@@ -4,26 +4,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dgpuread.errors import CorruptFileError, DeviceError, Error, OutOfMemoryError, SchemaError, UnsupportedError
-from dgpuread.ops.expressions import col, lit
-from dgpuread.ops.table import Column, Table
-from dgpuread.scan.hybrid import HybridScan
-from dgpuread.scan.read import iter_batches, read_table
-from dgpuread.table.stats import ScanStats
 
 if TYPE_CHECKING:
     from dgpuread.frame.cluster import cluster
     from dgpuread.frame.dataframe import DataFrame
     from dgpuread.frame.inputs import concat, from_arrow, from_pandas, merge, read_parquet
     from dgpuread.frame.series import Scalar, Series
+    from dgpuread.ops.expressions import col, lit
+    from dgpuread.ops.table import Column, Table
+    from dgpuread.scan.hybrid import HybridScan
+    from dgpuread.scan.read import iter_batches, read_table
+    from dgpuread.table.stats import ScanStats
 
 __version__ = "0.1.0"
 
-# These need Dask, which is slow to import, so their modules are imported on first use.
-_IN_FRAME = {
-    "cluster": "cluster",
-    "DataFrame": "dataframe",
-    **dict.fromkeys(["Scalar", "Series"], "series"),
-    **dict.fromkeys(["concat", "from_arrow", "from_pandas", "merge", "read_parquet"], "inputs"),
+# Imported on first use: Dask is slow to import, and the command line takes over Ctrl-C before NumPy and pyarrow load.
+_MODULES = {
+    "frame.cluster": ["cluster"],
+    "frame.dataframe": ["DataFrame"],
+    "frame.inputs": ["concat", "from_arrow", "from_pandas", "merge", "read_parquet"],
+    "frame.series": ["Scalar", "Series"],
+    "ops.expressions": ["col", "lit"],
+    "ops.table": ["Column", "Table"],
+    "scan.hybrid": ["HybridScan"],
+    "scan.read": ["iter_batches", "read_table"],
+    "table.stats": ["ScanStats"],
 }
 
 __all__ = [
@@ -54,9 +59,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _IN_FRAME:
-        raise AttributeError(f"module 'dgpuread' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dgpuread.frame.{_IN_FRAME[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"dgpuread.{module}"), name)
+    raise AttributeError(f"module 'dgpuread' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 CORPUS = Path(os.environ.get("DGPUREAD_CORPUS") or Path(__file__).parents[2] / "shared" / "corpus")
@@ -108,3 +109,11 @@ def assert_same(actual, expected, ordered=True):
         if not left.equals(right):
             for row, (found, wanted) in enumerate(zip(_values(left), _values(right), strict=True)):
                 assert found == wanted, f"column {name!r}, row {row}"
+
+
+def write_files(table, folder, count, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    for i in range(count):
+        rows = table[len(table) * i // count : len(table) * (i + 1) // count]
+        pq.write_table(rows, folder / f"{i:02}.parquet", **options)
+    return folder

@@ -44,5 +44,5 @@ def test_every_kernel_compiles_with_nvrtc(name, architecture):
 
 
 def test_importing_the_package_leaves_the_driver_alone():
-    script = "import dgpuread; assert dgpuread.cuda.driver.function.cache_info().currsize == 0"
+    script = "from dgpuread import *; from dgpuread import cuda; assert cuda.driver.function.cache_info().currsize == 0"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,6 +10,7 @@ import click
 
 from dgpuread.cli import messages, signals
 from dgpuread.cli.commands import Invocation, program
+from dgpuread.io.credentials import redacted
 
 FAILED = 1
 
@@ -29,6 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return error.exit_code
         except (Exception, signals.Interrupted) as error:
             if invocation.traceback:
-                print(messages.redacted(traceback.format_exc()), end="", file=sys.stderr)
+                print(redacted(traceback.format_exc()), end="", file=sys.stderr)
             messages.say(f"error: {messages.one_line(error)}")
             return error.status if isinstance(error, signals.Interrupted) else FAILED

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import click
 
 import dgpuread
 from dgpuread.cli import messages
+from dgpuread.io.credentials import keep_secret, redacted
 from dgpuread.ops.join_plan import HOWS
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ def _pairs(context: click.Context, option: click.Parameter, given: Sequence[str]
             options[key] = json.loads(text)
         except ValueError:
             options[key] = text
-    messages.keep_secret(options)
+    keep_secret(options)
     return options
 
 
@@ -134,7 +136,7 @@ def inspect(source: Sequence[str], as_json: bool, storage: dict[str, Any]) -> No
     from dgpuread.cli import layout
 
     found = layout.describe(source, storage)
-    found["notes"] = list(map(messages.redacted, found["notes"]))
+    found["notes"] = list(map(redacted, found["notes"]))
     click.echo(json.dumps(found, indent=1) if as_json else "\n".join(layout.as_lines(found)))
 
 
@@ -217,9 +219,10 @@ def _settings(options: dict[str, Any]) -> Settings:
 
 def _check_report(report: Path, urls: Sequence[Sequence[str]], output: str | None) -> None:
     """It would replace a file that is read, or be taken for Parquet by whoever reads that folder next."""
-    places = [url for url in (*(url for side in urls for url in side), output) if url and "://" not in url]
-    for place in places:
-        if report.resolve().is_relative_to(os.path.realpath(place)):
+    places = (url.removeprefix("file://") for url in (*(url for side in urls for url in side), output) if url)
+    for place in (place for place in places if "://" not in place):
+        real, target = os.path.realpath(place), report.resolve()
+        if target.is_relative_to(real) or any(fnmatch(str(path), real) for path in (target, *target.parents)):
             raise click.UsageError(f"the report {report} overlaps {place}; put it elsewhere")
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
+from dgpuread.io.credentials import keep_secret
 from dgpuread.io.remote import locate, name_of, retrying, run_all, speaks
 
 WORK = "_job"  # the subfolder for all that is unfinished. Readers skip a name that starts with an underscore
@@ -48,6 +49,7 @@ class Folder:
         return posixpath.join(self.path, name)
 
     def _try(self, name: str, action: Callable[[], T]) -> T:
+        keep_secret(self.filesystem.storage_options)  # this may be a worker, which has not seen them before
         return action() if self.is_local else retrying(f"{self}/{name}", action)
 
     def _each(self, names: Iterable[str], action: Callable[[str], None]) -> None:

@@ -12,7 +12,7 @@ import dgpuread
 from dgpuread.cli import manifest, output, signals
 from dgpuread.cli.folder import Folder
 from dgpuread.cli.manifest import Document
-from dgpuread.cli.messages import redacted, say
+from dgpuread.cli.messages import say
 from dgpuread.cli.output import Output
 from dgpuread.cli.query import Input, Query, plan_digest
 from dgpuread.cli.report import Report, listed, now
@@ -21,6 +21,7 @@ from dgpuread.cli.workers import Workers, planning_for
 from dgpuread.errors import Error
 from dgpuread.frame.collection import calls_on, chosen_plan
 from dgpuread.frame.dataframe import DataFrame
+from dgpuread.io.credentials import redacted
 from dgpuread.ops.display import MAX_ROWS, as_text, counted
 
 
@@ -105,7 +106,7 @@ class Job:
         target = Output(
             folder, former["job"] if former else job, former.get("replaces", False) if former else bool(existing)
         )
-        finished = target.finished() if former else {}
+        finished = target.finished(former.get("parts", ())) if former else {}
         self.report.parts = {"total": target.job["plan"]["parts"], "resumed": len(finished), "written": 0}
         if former and manifest.SUCCESS in existing and "parts" in former and len(finished) == len(former["parts"]):
             result = former

@@ -30,7 +30,8 @@ _JOB = {
     "skipped": [{"file": str, "cause": str}],
     "plan": {"parts": int, "memory": int, "digest": str},
 }
-_SHAPES = {RECORD: {"job": _JOB, "replaces": bool}, MANIFEST: {"job": _JOB, "rows": int, "bytes": int, "parts": list}}
+_SIZES = {"rows": int, "bytes": int}
+_SHAPES = {RECORD: {"job": _JOB, "replaces": bool}, MANIFEST: {"job": _JOB, **_SIZES, "parts": [_SIZES]}}
 
 
 def part_name(job: Document, position: int) -> str:

@@ -3,45 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from dgpuread.errors import Error
-from dgpuread.io.remote import without_credentials
+from dgpuread.io.credentials import redacted
 from dgpuread.ops.display import printable
-
-MASK = "***"
-SHORTEST_SECRET = 4  # masking every "1" would hide the message and no secret
-_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sig|cookie|connection_string", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(rf"(AWS|AZURE|GOOGLE|FSSPEC)_.*({_SECRET_NAME.pattern})", re.IGNORECASE)
-_STRAY_OPTION = re.compile(r"\b(\w*(?:secret|token|password)\w*=)[^\s)]+", re.IGNORECASE)
-
-_secrets: set[str] = set()
-
-
-def keep_secret(options: Any, secret: bool = False) -> None:
-    """Mask from now on whatever these storage options hold under a name that suggests a credential."""
-    if isinstance(options, Mapping):
-        for name, value in options.items():
-            keep_secret(value, secret or bool(_SECRET_NAME.search(name)))
-    elif isinstance(options, list):
-        for value in options:
-            keep_secret(value, secret)
-    elif secret and not isinstance(options, bool | None):
-        _secrets.add(str(options))
-
-
-def redacted(text: str) -> str:
-    secrets = _secrets | {value for name, value in os.environ.items() if _SECRET_VARIABLE.match(name)}
-    text = _STRAY_OPTION.sub(rf"\1{MASK}", without_credentials(text))
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= SHORTEST_SECRET:
-            text = text.replace(secret, MASK)
-    return text
 
 
 def one_line(error: BaseException) -> str:

@@ -10,7 +10,7 @@ import io
 import posixpath
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -120,8 +120,11 @@ class Output:
         if record["job"]["id"] != self.job["id"]:
             raise Error(f"another job has taken over {self.folder}")
 
-    def finished(self) -> dict[int, tuple[str, int, int]]:
-        """Where each finished part lies, with its rows and its bytes. A part is finished if its footer can be read."""
+    def finished(self, published: Sequence[Document] = ()) -> dict[int, tuple[str, int, int]]:
+        """Where each finished part lies, with its rows and its bytes.
+
+        A part is finished if its footer can be read, and it is still as a manifest that has `published` it says.
+        """
         files = _files(self.folder)
         places = {
             position: name
@@ -138,7 +141,12 @@ class Output:
         sources = sources.take(sound)
         rows = run(read_footers(sources), sources)[0].files["num_rows"].tolist()
         found = zip(sound.values(), rows, sources.sizes.tolist(), strict=True)
-        return {position: (name, count, size) for (position, name), count, size in found}
+        listed = {position: (part["rows"], part["bytes"]) for position, part in enumerate(published)}
+        return {
+            position: (name, count, size)
+            for (position, name), count, size in found
+            if listed.get(position, (count, size)) == (count, size)
+        }
 
     def publish(self, schema: pa.Schema, written: Iterable[Written]) -> Document:
         """Check the parts, and make them the folder's result. Returns what the manifest says of them."""

@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 
 from dgpuread.cli.folder import Folder
 from dgpuread.cli.manifest import Document
-from dgpuread.cli.messages import one_line, redacted
+from dgpuread.cli.messages import one_line
 from dgpuread.errors import Error
 from dgpuread.frame import plan
 from dgpuread.frame.collection import chosen_plan
@@ -21,6 +21,7 @@ from dgpuread.frame.dataframe import DataFrame
 from dgpuread.frame.explain import explained
 from dgpuread.frame.inputs import read_parquet
 from dgpuread.frame.strategy import PARTITIONS_IN_MEMORY
+from dgpuread.io.credentials import redacted
 from dgpuread.io.listing import WILDCARD, glob_root
 from dgpuread.io.sources import Sources, open_sources
 from dgpuread.ops.query import parse_query

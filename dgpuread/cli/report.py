@@ -56,6 +56,10 @@ class Report:
     def saved_to(self, path: Path | None) -> Iterator[None]:
         if path and not os.access(path if path.exists() else path.parent, os.W_OK):
             raise OSError(f"the report cannot be written to {path}")
+        if path and path.is_file():
+            with path.open("rb") as old:
+                if old.read(1) not in b"{":
+                    raise FileExistsError(f"the report would replace {path}, which is not JSON; put it elsewhere")
         started, start, error = now(), time.perf_counter(), None
         remote.retried.clear()
         try:

@@ -120,7 +120,10 @@ class Workers:
             settings.scheduler_file.exists() and settings.scheduler_file.stat().st_size
         ):
             pause(f"no scheduler wrote {settings.scheduler_file}")  # Dask itself would wait for ever
-        client = Client(settings.scheduler, scheduler_file=settings.scheduler_file)
+        try:
+            client = Client(settings.scheduler, scheduler_file=settings.scheduler_file)
+        except AssertionError:  # how Dask gives up on the file
+            raise Error(f"{settings.scheduler_file} is not a Dask scheduler file") from None
         self._stack.callback(client.close)
         while (present := len(client.nthreads())) < (wanted := settings.workers or 1):
             pause(f"only {present} of {counted(wanted, 'worker')} joined")

@@ -1,13 +1,19 @@
-// Moves the bodies of pages, which the host sent end to end, to their places.
+// Moves the bodies of pages, which the host sent in one buffer, to their places.
 // The blocks of one column of the grid share a page, and a thread owns each byte that it copies.
 #include "cuda/common.cuh"
 
 constexpr int THREADS = 256;
 constexpr int PART_BYTES = 16384;
 
-// Page i has the bytes from bounds[i] to bounds[i + 1], and goes to the address bodies[i].
-KERNEL(THREADS) place_bodies(const u8* bytes, const i64* bounds, u8* const* bodies) {
-    const i64 start = bounds[blockIdx.x], stop = lesser(bounds[blockIdx.x + 1] - start, i64(blockIdx.y + 1) * PART_BYTES);
-    for (i64 at = i64(blockIdx.y) * PART_BYTES + threadIdx.x; at < stop; at += THREADS)
-        bodies[blockIdx.x][at] = bytes[start + at];
+struct Body {
+    i64 start;
+    i64 size;
+    u8* target;
+};
+
+KERNEL(THREADS) place_bodies(const u8* bytes, const Body* bodies) {
+    const Body body = bodies[blockIdx.x];
+    const i64 first = i64(blockIdx.y) * PART_BYTES;
+    for (i64 at = first + threadIdx.x; at < lesser(body.size, first + PART_BYTES); at += THREADS)
+        body.target[at] = bytes[body.start + at];
 }

@@ -1,11 +1,13 @@
 """Pages in device memory, decompressed by pyarrow's codecs on host threads. Each Header's `body` is an address.
 
 Streams of these codecs may follow one another, so a run of pages is decompressed as one. A call for each page would
-have the threads queue for the GIL, and be slower than one thread.
+have the threads queue for the GIL, and be slower than one thread. A stream of a known marker goes between each two
+pages, and where those come out shows that every page has the size that it claims.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -17,11 +19,12 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
 from dgpuread.parquet.format import Codec
-from dgpuread.parquet.runs import bounds_of
+from dgpuread.parquet.runs import bounds_of, firsts
 
 KERNELS = cuda.Module("decode/host_codecs.cu")
 THREADS = pa.cpu_count()
 RUN_BYTES = 16 << 20  # of input and output: enough to outweigh the Python that a run takes
+MARKER = np.frombuffer(os.urandom(8), np.uint8)  # that no file can know
 
 _threads = ThreadPoolExecutor(THREADS, "dgpuread-codec")
 
@@ -60,9 +63,11 @@ def _expand(codec: Codec, pages: np.ndarray, faults: Faults) -> None:
     starts = (pages["packed"] - first).tolist()
     span = cuda.download(cuda.Buffer(first, starts[-1] + sizes[-1])).data
     streams = [span[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-    bounds = bounds_of(pages["body_size"])
-    if (bodies := _decompressed(codec, b"".join(streams), int(bounds[-1]))) is not None:
-        return _place(bodies, bounds, pages["body"])
+    places = firsts(pages["body_size"].astype(np.int64) + len(MARKER))
+    joined = pa.compress(MARKER, codec.name.lower(), asbytes=True).join(streams)
+    bodies = _decompressed(codec, joined, int(places[-1] + pages["body_size"][-1]))
+    if bodies is not None and (bodies[places[1:, None] + np.arange(-len(MARKER), 0)] == MARKER).all():
+        return _place(bodies, places, pages)
     for stream, (body, size, chunk) in zip(streams, pages[["body", "body_size", "chunk"]].tolist(), strict=True):
         if (bodies := _decompressed(codec, stream, size)) is None:
             faults.refuse(np.array([chunk]), "BAD_COMPRESSION")
@@ -80,10 +85,12 @@ def _decompressed(codec: Codec, packed: bytes | memoryview, size: int) -> np.nda
         return None
 
 
-def _place(bodies: np.ndarray, bounds: np.ndarray, addresses: np.ndarray) -> None:
+def _place(bodies: np.ndarray, places: np.ndarray, pages: np.ndarray) -> None:
     """The first page of a run may be of any size, and goes straight to its place. The others are small."""
-    cuda.upload(bodies[: bounds[1]], cuda.Buffer(int(addresses[0]), int(bounds[1])))
-    if len(addresses) > 1:
-        grid = (len(addresses) - 1, cuda.blocks_for(np.diff(bounds[1:]).max(), KERNELS.constant("PART_BYTES")))
-        arguments = map(cuda.upload, (bodies[bounds[1] :], bounds[1:] - bounds[1], addresses[1:]))
-        KERNELS.launch("place_bodies", grid, KERNELS.constant("THREADS"), *arguments)
+    body, size = pages[["body", "body_size"]][0].tolist()
+    cuda.upload(bodies[:size], cuda.Buffer(body, size))
+    if len(others := pages[1:]):
+        moves = np.empty(len(others), KERNELS.struct("Body"))
+        moves["start"], moves["size"], moves["target"] = places[1:] - size, others["body_size"], others["body"]
+        grid = (len(moves), cuda.blocks_for(moves["size"].max(), KERNELS.constant("PART_BYTES")))
+        KERNELS.launch("place_bodies", grid, KERNELS.constant("THREADS"), *map(cuda.upload, (bodies[size:], moves)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+OF_SHUFFLES = {"shuffle_method": ((None, "tasks"), "shuffles always go by tasks")}
 OF_REDUCTIONS = {
     "axis": ((None, 0, "index"), "only columns are reduced; add up Series to reduce each row"),
     "skipna": ((True,), "nulls are always skipped"),
@@ -42,6 +43,11 @@ def names(value: Any, name: str) -> list[str]:
     if not all(isinstance(item, str) for item in result):
         raise TypeError(f"{name} must be a column's name or a list of names, not {value!r}")
     return result
+
+
+def filesystem_or_none(value: Any) -> Any:
+    """Dask's names for a kind of file system ask for nothing that a URL does not say."""
+    return None if isinstance(value, str) and value in ("fsspec", "arrow", "pyarrow") else value
 
 
 def spread(split_out: Any, split_every: Any) -> tuple[int | None, int | None]:

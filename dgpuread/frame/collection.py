@@ -67,7 +67,7 @@ def calls_on(node: Node, label: str, token: str, function: Callable[..., Any], *
     return Tasks(lowering.graph, keys)
 
 
-class _Unchanged:
+class Unchanged:
     """A graph optimizer that has nothing to do. Dask reorders the results of collections that share one."""
 
     def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
@@ -108,8 +108,8 @@ class Lazy(DaskMethodsMixin):
         return type(self).__name__, self._view.plan.token
 
     @property
-    def __dask_optimize__(self) -> _Unchanged:
-        return _Unchanged()
+    def __dask_optimize__(self) -> Unchanged:
+        return Unchanged()
 
     def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return self._finish, ()

@@ -26,25 +26,29 @@ from dgpuread.ops.query import parse_query
 from dgpuread.ops.sort import check_sort
 from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table
-from dgpuread.ops.types import arrow_type
+from dgpuread.ops.types import arrow_type, refuse_ranked
 
 _NO_INDEX = "frames have no index"
+_STORED_INDEX = re.compile(r"__null_dask_index__|__index_level_\d+__")  # what Dask and pandas call one that has no name
 _INDEX_ARGUMENTS = {
     "ignore_index": ((False, True), ""),
     "left_index": ((False,), _NO_INDEX),
     "right_index": ((False,), _NO_INDEX),
     "indicator": ((False,), "assign a constant column to each side, and see where it is null"),
-    "shuffle_method": ((None, "tasks"), "shuffles always go by tasks"),
+    **arguments.OF_SHUFFLES,
     "as_index": ((False, True), ""),
     "group_keys": ((False, True), ""),
     "observed": ((None, True), "only groups that have rows are given"),
 }
+_MAP_ARGUMENTS = dict.fromkeys(
+    ["enforce_metadata", "transform_divisions", "clear_divisions", "align_dataframes"], (None, "")
+)
 
 
 def _of_every_column(function: str) -> Callable[..., DataFrame]:
     def method(self: DataFrame, *, numeric_only: bool = False, ddof: int = 1, **others: Any) -> DataFrame:
         arguments.refuse(function, others, arguments.OF_REDUCTIONS)
-        names = numeric(self, self.columns) if numeric_only else self.columns
+        names = numeric(self, self._values()) if numeric_only else self._values()
         aggregates = tuple(Aggregate(name, name, function, ddof) for name in names)
         return self._of(plan.Group((self._view.plan,), (), None, None, aggregates))
 
@@ -82,6 +86,13 @@ class DataFrame(Rows):
 
     def _rows(self) -> Scalar:
         return Series(self._view.with_columns({"rows": Literal(True)})).size
+
+    def _values(self) -> list[str]:
+        """The columns that a method of the whole frame acts on: as in pandas, not those that stand for an index."""
+        return [name for name in self.columns if not _STORED_INDEX.fullmatch(name)]
+
+    def _without_index(self, kept: Sequence[str] = ()) -> DataFrame:
+        return self[[name for name in self.columns if name in kept or not _STORED_INDEX.fullmatch(name)]]
 
     def _empty(self) -> Table:
         return Table.from_arrow(self.schema.empty_table(), "cpu")
@@ -142,6 +153,8 @@ class DataFrame(Rows):
         return _Locator(self)
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"one column is set at a time, by its name, and not {name!r}; assign() sets several")
         self._become(self.assign(**{name: value})._view)
 
     def __delitem__(self, name: str) -> None:
@@ -195,11 +208,11 @@ class DataFrame(Rows):
         return DataFrame(self._view.with_columns(renamed))
 
     def reset_index(self, drop: bool = False) -> DataFrame:
-        """The same frame: group keys are columns already."""
-        return self.copy()
+        """Group keys are columns already, so this only drops a stored index that has no name, if asked to."""
+        return self._without_index() if drop else self.copy()
 
     def _each(self, method: Callable[[Series, Any], Series], values: Any) -> DataFrame:
-        values = values if isinstance(values, Mapping) else dict.fromkeys(self.columns, values)
+        values = values if isinstance(values, Mapping) else dict.fromkeys(self._values(), values)
         return self.assign(**{name: method(self[name], value) for name, value in values.items()})
 
     def astype(self, dtypes: Any) -> DataFrame:
@@ -231,7 +244,7 @@ class DataFrame(Rows):
         return DataFrame(self._view.filtered(condition))
 
     def _subset(self, names: Any) -> Mapping[str, Expression]:
-        return (self._view if names is None else self._view.select(arguments.names(names, "subset"))).columns
+        return self._view.select(self._values() if names is None else arguments.names(names, "subset")).columns
 
     def merge(
         self,
@@ -253,7 +266,10 @@ class DataFrame(Rows):
         arguments.refuse("merge", others, _INDEX_ARGUMENTS)
         if broadcast is not None and not isinstance(broadcast, bool):
             raise TypeError(f"broadcast must be True, False or None, not {broadcast!r}")
-        inputs = self._view.plan, as_frame(right)._view.plan
+        keys = [
+            name for given in (on, left_on, right_on) if given is not None for name in arguments.names(given, "a key")
+        ]
+        inputs = tuple(side._without_index(keys)._view.plan for side in (self, as_frame(right)))
         join = plan_join(inputs[0].schema, inputs[1].schema, how, on, left_on, right_on, suffixes, nulls_equal)
         return self._of(plan.Join(inputs, join, broadcast, arguments.count_or_none(npartitions, "npartitions")))
 
@@ -318,6 +334,8 @@ class DataFrame(Rows):
         arguments.refuse("sort_values", others, _INDEX_ARGUMENTS)
         names = arguments.names(by, "by")
         flags = check_sort(self.schema, names, ascending, na_position)
+        for name in names:
+            refuse_ranked(self.schema.field(name).type, f"column {name!r}")
         buckets = arguments.count_or_none(npartitions, "npartitions")
         return self._of(plan.Sort((self._view.plan,), tuple(names), tuple(flags), na_position, buckets))
 
@@ -332,6 +350,7 @@ class DataFrame(Rows):
 
         `meta` is the result's schema, or a mapping of names to types. Without it `func` is tried on an empty table.
         """
+        arguments.refuse("map_partitions", {k: kwargs.pop(k) for k in _MAP_ARGUMENTS if k in kwargs}, _MAP_ARGUMENTS)
         if any(isinstance(value, Lazy) for value in (*args, *kwargs.values())):
             raise TypeError("map_partitions takes no further lazy arguments; merge or assign them first")
         function = functools.partial(steps.call_with, func, args, kwargs)

@@ -67,7 +67,10 @@ class GroupBy:
             return self[name]
         raise AttributeError(f"dgpuread's groupby has no {name!r}; to_dask_dataframe() gives a frame whose groupby may")
 
-    def _result(self, aggregates: Sequence[Aggregate], split_out: Any = None, split_every: Any = None) -> DataFrame:
+    def _result(
+        self, aggregates: Sequence[Aggregate], split_out: Any = None, split_every: Any = None, **others: Any
+    ) -> DataFrame:
+        arguments.refuse("groupby", others, arguments.OF_SHUFFLES)
         spread = arguments.spread(split_out, split_every)
         # A key that is aggregated too needs another name.
         taken = self._keys.values()
@@ -76,8 +79,11 @@ class GroupBy:
         result = self._frame._of(node)
         return (result.sort_values(list(self._keys)) if self._sort else result).rename(columns=self._keys)
 
-    def agg(self, arg: Any = None, *, split_out: Any = None, split_every: Any = None, **named: Any) -> DataFrame:
+    def agg(self, arg: Any = None, **named: Any) -> DataFrame:
         """Takes `total=("qty", "sum")`, `{"qty": "sum"}`, `{"qty": ["min", "max"]}`, a function's name or a list."""
+        options = {
+            name: named.pop(name) for name in ("split_out", "split_every", *arguments.OF_SHUFFLES) if name in named
+        }
         if (arg is None) == (not named):
             raise TypeError('give either functions, or named aggregates such as total=("qty", "sum")')
         aggregates = [self._named(name, how) for name, how in named.items()]
@@ -86,7 +92,7 @@ class GroupBy:
                 arg.items() if isinstance(arg, Mapping) else ((name, arg) for name in self._values)
             ):
                 aggregates += _aggregates(column, functions, self._prefix(column))
-        result = self._result(aggregates, split_out, split_every)
+        result = self._result(aggregates, **options)
         return result if named or isinstance(arg, Mapping | list | tuple) else self._shaped(result)
 
     aggregate = agg
@@ -129,7 +135,7 @@ def grouped(frame: DataFrame, by: Sequence[str | Series], sort: bool, dropna: bo
             source, keys[f"{name}#key"] = source.assign(**{f"{name}#key": key}), name
         else:
             keys[key] = key
-    return GroupBy(source, keys, [name for name in frame.columns if name not in keys], sort, dropna)
+    return GroupBy(source, keys, [name for name in frame._values() if name not in keys], sort, dropna)
 
 
 class SeriesGroupBy(GroupBy):

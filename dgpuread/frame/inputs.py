@@ -17,9 +17,10 @@ from dgpuread.frame.graph import KeyedData
 from dgpuread.frame.series import Series
 from dgpuread.frame.view import View
 from dgpuread.ops.dispatch import check_device
-from dgpuread.ops.expressions import Expression, Literal, call, columns_of, from_filters
+from dgpuread.ops.expressions import Expression, Literal, call, from_filters
 from dgpuread.ops.table import Table
-from dgpuread.ops.types import common_type, result_type
+from dgpuread.ops.types import common_type
+from dgpuread.scan.conditions import check_predicate
 from dgpuread.scan.dataset import open_dataset
 
 _BY_BLOCKSIZE = "blocksize= alone sets how files are split and grouped"
@@ -62,17 +63,16 @@ def read_parquet(
     read, copy and decode are separate tasks.
     """
     check_device(device)
+    drops_index = options.get("index") is False and columns is None
     arguments.refuse("read_parquet", {k: options.pop(k) for k in _DASK_ARGUMENTS if k in options}, _DASK_ARGUMENTS)
     size = None if blocksize in ("auto", "default") else arguments.bytes_or_none(blocksize, "blocksize")
-    if isinstance(filesystem, str) and filesystem in ("fsspec", "arrow", "pyarrow"):
-        filesystem = None
+    filesystem = arguments.filesystem_or_none(filesystem)
     dataset = open_dataset(path, storage_options=storage_options, filesystem=filesystem, **options)
     names = None if columns is None else tuple(arguments.names(columns, "columns"))
     if (predicate := from_filters(filters)) is not None:
-        kind = result_type(predicate, dataset.schema_of(sorted(columns_of(predicate))))
-        if not pa.types.is_boolean(kind):
-            raise SchemaError(f"a filter must be boolean, and {predicate} is {kind}")
-    return DataFrame._of(plan.Scan((), dataset, names, predicate, size, device, fuse))
+        check_predicate(predicate, dataset.extent.catalog)
+    frame = DataFrame._of(plan.Scan((), dataset, names, predicate, size, device, fuse))
+    return frame.reset_index(drop=True) if drops_index else frame
 
 
 def from_arrow(

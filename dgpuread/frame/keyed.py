@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dgpuread.frame.dataframe import DataFrame
 from dgpuread.frame.plan import Node
+from dgpuread.frame.series import Series
 from dgpuread.frame.view import View
 
 
@@ -19,8 +21,11 @@ class KeyedColumn(DataFrame):
     def to_frame(self, name: str | None = None) -> DataFrame:
         return self.copy() if name is None else super().rename(columns={self.columns[-1]: name})
 
-    def reset_index(self, drop: bool = False, *, name: str | None = None) -> DataFrame:
-        return self.to_frame(name)
+    def reset_index(self, drop: bool = False, *, name: str | None = None) -> Any:
+        return self.to_frame(name)[name or self.columns[-1]] if drop else self.to_frame(name)
+
+    def _each(self, method: Callable[[Series, Any], Series], values: Any) -> DataFrame:
+        return super()._each(method, values if isinstance(values, Mapping) else {self.columns[-1]: values})._keyed()
 
     def rename(self, name: str | None = None, *, columns: Any = None) -> DataFrame:
         return self.to_frame(name)._keyed() if columns is None else super().rename(columns=columns)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+import pyarrow as pa
 import pyarrow.parquet as pq
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
@@ -17,10 +18,11 @@ from dask.task_spec import Task
 
 from dgpuread.errors import SchemaError
 from dgpuread.frame import arguments
-from dgpuread.frame.collection import calls_on
+from dgpuread.frame.collection import Unchanged, calls_on
 from dgpuread.frame.graph import refs
 from dgpuread.frame.plan import Node
 from dgpuread.frame.sizes import size_of
+from dgpuread.io.remote import locate
 from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table
 
@@ -29,9 +31,18 @@ _DASK_ARGUMENTS = {
     "write_index": ((None, False), "frames have no index"),
     "engine": ((None, "auto", "pyarrow"), "pyarrow writes the files"),
     "write_metadata_file": ((None, False), "no _metadata file is written"),
+    "custom_metadata": ((None,), "write to_arrow() with pyarrow, under a schema that has it"),
     "ignore_divisions": ((False, True), ""),
     "schema": ((None, "infer"), "astype sets the columns' types"),
 }
+
+
+class _Delayed(Delayed):
+    __slots__ = ()
+
+    @property
+    def __dask_optimize__(self) -> Unchanged:
+        return Unchanged()
 
 
 def _as_pandas(table: Table, position: int) -> Any:
@@ -84,9 +95,9 @@ def _publish(written: list[None], writer: _Writer, folder: str) -> None:
         return
     filesystem = writer.filesystem
     filesystem.invalidate_cache()
-    old = [path for path in filesystem.ls(folder, detail=False) if path.rstrip("/") != writer.folder]
-    if old:
-        filesystem.rm(old, recursive=True)
+    for path in filesystem.ls(folder, detail=False):
+        if path.rstrip("/") != writer.folder:
+            filesystem.rm(path, recursive=True)
     for path in filesystem.find(writer.folder):
         target = folder + path.removeprefix(writer.folder)
         filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
@@ -111,7 +122,7 @@ def to_parquet(
     append: bool = False,
     name_function: Callable[[int], str] | None = None,
     storage_options: dict[str, Any] | None = None,
-    filesystem: fsspec.AbstractFileSystem | None = None,
+    filesystem: Any = None,
     compute: bool = True,
     compute_kwargs: dict[str, Any] | None = None,
     **options: Any,
@@ -123,9 +134,10 @@ def to_parquet(
         raise SchemaError("the files would have no columns; leave at least one out of partition_on")
     if overwrite and append:
         raise ValueError("give at most one of overwrite and append")
-    if filesystem is None:
-        filesystem, _ = fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
-    folder, job = filesystem._strip_protocol(os.fspath(path)).rstrip("/"), uuid.uuid4().hex
+    if not keys:  # a mistaken option is then found before any file is made
+        pq.write_table(node.schema.empty_table(), pa.MockOutputStream(), compression=compression, **options)
+    filesystem, folder = locate(os.fspath(path), storage_options, arguments.filesystem_or_none(filesystem))
+    folder, job = folder.rstrip("/"), uuid.uuid4().hex
     filesystem.invalidate_cache()
     if filesystem.isfile(folder):
         raise FileExistsError(f"to_parquet writes a folder, and {folder} is a file")
@@ -147,5 +159,5 @@ def to_parquet(
     writer = _Writer(filesystem, target, keys, {"compression": compression, **options})
     tasks = calls_on(node, "to-parquet", job, _write, writer, name_function)
     last = f"publish-{job}"
-    result = Delayed(last, {**tasks.graph, last: Task(last, _publish, refs(tasks.keys), writer, folder)})
+    result = _Delayed(last, {**tasks.graph, last: Task(last, _publish, refs(tasks.keys), writer, folder)})
     return result.compute(**(compute_kwargs or {})) if compute else result

@@ -44,6 +44,7 @@ class _OneColumn(Operators, Lazy):
     __hash__ = object.__hash__
 
     def _apply(self, op: builtins.str, *operands: Any) -> Any:
+        operands = tuple(operand(self) if callable(operand) else operand for operand in operands)
         lazy = [operand for operand in operands if isinstance(operand, _OneColumn)]
         if any(isinstance(operand, Lazy) and not isinstance(operand, _OneColumn) for operand in operands):
             raise TypeError("an operand must be a Series, a Scalar or a plain value")
@@ -141,9 +142,9 @@ class Series(_OneColumn, Rows):
     def all(self) -> Scalar:
         return self.astype("bool").min().fillna(True)
 
-    def mask(self, cond: Series, other: Any = None) -> Series:
+    def mask(self, cond: Any, other: Any = None) -> Series:
         """`other` where `cond` is true, and the value elsewhere."""
-        return self.where(~cond.fillna(False), other)
+        return self.where(~(cond(self) if callable(cond) else cond).fillna(False), other)
 
     def dropna(self) -> Series:
         return self[self.notna()]

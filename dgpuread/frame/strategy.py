@@ -6,6 +6,7 @@ same rows on any cluster.
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import replace
 
@@ -27,6 +28,8 @@ TREE_PARTITIONS = 4  # a tree serves while its result is no larger than so many 
 SMALLEST_SHUFFLE = 1 << 20
 WIDEST_TREE = 16
 BLOOM_SPARSITY = 1000  # unless there are so many possible keys for each built row, nearly every page has a match
+
+logger = logging.getLogger("dgpuread")
 
 
 def planned_memory(device: str | None) -> int:
@@ -84,6 +87,8 @@ def _side_to_broadcast(node: plan.Join, limit: int) -> Side | None:
         possible = not node.join.keeps(side) or (sizes[side].steady and not alone)
         if possible and (node.broadcast or sizes[side].partitions == 1 or sizes[side].cautious_bytes <= limit):
             return side
+    if node.broadcast and not alone:
+        logger.warning("broadcast=True is not followed: this join keeps the rows of sides that come out of joins")
     return None
 
 

@@ -15,10 +15,10 @@ import pyarrow as pa
 from dgpuread.errors import SchemaError, UnsupportedError
 from dgpuread.frame import plan
 from dgpuread.frame.plan import Node, token_of
-from dgpuread.ops.expressions import ColumnRef, Expression, columns_of
+from dgpuread.ops.expressions import Call, ColumnRef, Expression, columns_of
 from dgpuread.ops.groupby import Aggregate, aggregate_type
 from dgpuread.ops.table import field_index
-from dgpuread.ops.types import result_type
+from dgpuread.ops.types import is_ranked, refuse_ranked, result_type
 
 DEEPEST_COLUMN = 24  # a column that is assigned again and again is then computed, and later ones refer to it
 
@@ -66,7 +66,11 @@ class View:
             (name, self.reductions[name].type) if name in self.reductions else self.rows.schema.field(name)
             for name in names
         ]
-        return result_type(expression, pa.schema(fields))
+        schema = pa.schema(fields)
+        if any(map(is_ranked, schema.types)):
+            for operand in _ordered_operands(expression):
+                refuse_ranked(result_type(operand, schema), operand)
+        return result_type(expression, schema)
 
     @property
     def rows(self) -> Node:
@@ -133,6 +137,17 @@ class View:
             node = row if node is None else plan.Attach((node, row))
         assert node is not None
         return node
+
+
+def _ordered_operands(expression: Expression) -> set[Expression]:
+    """The operands of every <, <=, > and >= that use a column."""
+    calls, seen, found = [expression], set(), set()
+    while calls:
+        if isinstance(node := calls.pop(), Call) and node not in seen:
+            seen.add(node)
+            calls += node.args
+            found |= {arg for arg in node.args if node.op in ("lt", "le", "gt", "ge") and columns_of(arg)}
+    return found
 
 
 def _one_row(reductions: Mapping[str, Reduction]) -> Node:

@@ -86,9 +86,11 @@ def list_local(given: list[str], listing: Listing) -> None:
 
 
 def _add_files(paths: list[str], relative: list[str], status: np.ndarray, listing: Listing) -> None:
-    for index in np.flatnonzero(status["mode"] & _FILE_TYPE != stat.S_IFREG):
+    """One that cannot be examined, such as a dangling link, fails when it is read, where it may be skipped."""
+    for index in np.flatnonzero((status["mode"] & _FILE_TYPE != stat.S_IFREG) & (status["error"] == 0)):
         raise _not_a_file(paths[index], status[index])
-    listing.extend(paths, paths, relative, status["size"].tolist(), status["modified"].tolist())
+    sizes = np.where(status["error"], 1, status["size"])
+    listing.extend(paths, paths, relative, sizes.tolist(), status["modified"].tolist())
 
 
 def _not_a_file(path: str, status: np.void) -> Exception:

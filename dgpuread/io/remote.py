@@ -8,7 +8,6 @@ import errno
 import functools
 import itertools
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, sleep
@@ -18,6 +17,7 @@ import numpy as np
 
 from dgpuread.errors import CorruptFileError, Error, UnsupportedError
 from dgpuread.io import native, threads
+from dgpuread.io.credentials import keep_secret, plain_urls, redacted
 from dgpuread.io.listing import WILDCARD, Listing, glob_root, is_visible, list_local, nothing_found
 
 ATTEMPTS = 8  # against a store that fails one request in five, one in 400,000 fails them all
@@ -26,19 +26,12 @@ PATIENCE = 15  # seconds after which a second failure is the last, since some cl
 LARGEST_GAP = 256 << 10  # takes less time to download than another request takes to answer
 LARGEST_REQUEST = 8 << 20  # an object store serves one connection slowly, and many at once well
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 _TRY_LATER = (408, 429)  # the HTTP statuses below 500 that may pass
 
 retried: collections.Counter[str] = collections.Counter()  # by this process, for reports
 
 T = TypeVar("T")
 Wanted = list[tuple[int, np.ndarray]]  # offsets in a file, and the arrays to fill from there
-
-
-def without_credentials(text: str) -> str:
-    """`text` less the user, the password and the web query of any URL in it."""
-    return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 class _ShortRead(OSError):
@@ -67,7 +60,7 @@ def _explain(name: str, error: BaseException, attempts: int) -> tuple[Exception,
     if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith(("aiohttp", "builtins")):
         error = error.__cause__ or error  # fsspec calls every failed HTTP request a missing file
     status = getattr(error, "status", None)
-    cause = without_credentials(f"{type(error).__name__}: {error}")
+    cause = redacted(f"{type(error).__name__}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "No such file or directory", name), False
     if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
@@ -151,7 +144,7 @@ class RemoteFile:
         async with session.get(self.filesystem.encode_url(self.path), **options) as response:
             response.raise_for_status()
             self._compare(response.headers, response.headers.get("Content-Range"))
-            return [piece async for piece, _ in response.content.iter_chunks()]
+            return [piece async for piece in response.content.iter_any()]
 
     def _compare(self, headers: Mapping[str, Any], content_range: str | None) -> None:
         size = (content_range or "").rpartition("/")[2]
@@ -201,6 +194,8 @@ def _fill(file: RemoteFile, start: int, stop: int, wanted: Wanted) -> None:
 
 def read_remote(wanted: Mapping[RemoteFile, Wanted]) -> None:
     """Fill the arrays, from files that are still the ones that were listed."""
+    for filesystem in {id(file.filesystem): file.filesystem for file in wanted}.values():
+        keep_secret(filesystem.storage_options)  # this may be a worker, which has not seen them before
     requests = [(file, *request) for file, parts in wanted.items() for request in _coalesced(parts)]
     run_all([(request[0].name, functools.partial(_fill, *request)) for request in requests])
     run_all([(file.name, file.check_unchanged) for file in wanted if not file._direct])
@@ -225,6 +220,7 @@ def locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tupl
     import fsspec
 
     options = dict(options or {})
+    keep_secret(options)
     if filesystem is None:
         if url.startswith(("s3://", "s3a://")):  # else ten requests run at once
             given = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
@@ -242,7 +238,7 @@ def locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tupl
 
 
 def name_of(filesystem: Any, path: str) -> str:
-    return without_credentials(path if "://" in path else filesystem.unstrip_protocol(path))
+    return plain_urls(path if "://" in path else filesystem.unstrip_protocol(path))
 
 
 def _find(filesystem: Any, path: str) -> list[tuple[RemoteFile, str]]:

@@ -283,6 +283,9 @@ Holder = TypeVar("Holder", bound=Operators)
 
 
 class _Accessor:
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise TypeError("dgpuread's .str cannot be subscripted; to_dask_dataframe() gives a column that can")
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"dgpuread's .dt and .str have no {name!r}; to_dask_dataframe() gives a column that may")
 

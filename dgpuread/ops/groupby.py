@@ -21,6 +21,7 @@ from dgpuread.ops.distinct import Groups, number_groups
 from dgpuread.ops.gather import gather
 from dgpuread.ops.sort_key import check_flat
 from dgpuread.ops.table import Table, field_index
+from dgpuread.ops.types import refuse_ranked
 from dgpuread.table.column import AnyColumn
 
 _MOMENTS = ("total", "count", "drift", "squares")
@@ -66,7 +67,10 @@ def aggregate_type(aggregate: Aggregate, schema: pa.Schema) -> pa.DataType:
     kind = schema.field(field_index(schema, aggregate.column)).type
     if function in ("min", "max", "nunique"):
         check_flat(schema, [aggregate.column], f"take the {function} of")
-        return pa.int64() if function == "nunique" else kind
+        if function == "nunique":
+            return pa.int64()
+        refuse_ranked(kind, f"column {aggregate.column!r}")
+        return kind
     if function in ("count", "size"):
         return pa.int64()
     if types.is_floating(kind):

@@ -23,6 +23,8 @@ from dgpuread.table.column import AnyColumn, DeviceColumn, Layout, layout_of
 
 Packed: TypeAlias = HostColumn | pa.ChunkedArray
 
+ALIGNMENT = 16  # of the widest value
+
 
 def pack(column: AnyColumn) -> Packed:
     """The column in host memory: a device column's buffers as they are, or Arrow's with no unused parts."""
@@ -30,7 +32,7 @@ def pack(column: AnyColumn) -> Packed:
         with cuda.finishing():
             return download_column(column)
     if column.get_total_buffer_size() > 2 * column.nbytes:  # pyarrow pickles the whole of what a slice was cut from
-        return pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
+        return _copied(column)
     return column
 
 
@@ -39,7 +41,18 @@ def unpack(columns: Sequence[Packed], device: Device) -> tuple[tuple[AnyColumn, 
     if device == "gpu" and resolve_device("auto") == "gpu":
         with contextlib.suppress(OutOfMemoryError), cuda.finishing():
             return tuple(map(_upload, columns)), "gpu"
-    return tuple(as_arrow(column) if isinstance(column, HostColumn) else column for column in columns), "cpu"
+    return tuple(as_arrow(column) if isinstance(column, HostColumn) else _aligned(column) for column in columns), "cpu"
+
+
+def _aligned(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Dask packs a message's buffers end to end, and pyarrow's joins and aggregates warn of misplaced ones."""
+    if all(buffer.address % ALIGNMENT == 0 for chunk in column.chunks for buffer in chunk.buffers() if buffer):
+        return column
+    return _copied(column)
+
+
+def _copied(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
 
 
 def _upload(column: HostColumn) -> DeviceColumn:

@@ -185,6 +185,10 @@ class Table:
         return self.num_rows
 
     def __getitem__(self, name: str) -> Column:
+        if not isinstance(name, str):
+            raise TypeError(
+                "a Table is subscripted by one column's name; select() takes a list, and to_pandas() gives a frame"
+            )
         return Column(name, self.columns[field_index(self.schema, name)])
 
     if not TYPE_CHECKING:  # or no misspelt attribute would be reported

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from dgpuread.errors import SchemaError
+from dgpuread.errors import SchemaError, UnsupportedError
 from dgpuread.table.column import Layout, child_types, item_width, layout_of, storage_type
 
 if TYPE_CHECKING:
@@ -48,6 +48,19 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     """Like `value_type`, and without any extension type."""
     kind = storage_type(kind)
     return storage_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+
+
+def is_ranked(kind: pa.DataType) -> bool:
+    """Whether it is an ordered dictionary, whose order is that of its entries and not of their values."""
+    return pa.types.is_dictionary(kind) and kind.ordered
+
+
+def refuse_ranked(kind: pa.DataType, what: object) -> None:
+    if is_ranked(kind):
+        raise UnsupportedError(
+            f"{what} has ordered categories, and only values can be put in order; astype({str(kind.value_type)!r})"
+            " gives those, and to_dask_dataframe() a frame that follows the categories"
+        )
 
 
 def is_flat(kind: pa.DataType) -> bool:
@@ -169,7 +182,7 @@ def arrow_type(dtype: Any) -> pa.DataType:
     """The Arrow type for an Arrow, Python, NumPy or pandas type, or for its name."""
     if isinstance(dtype, pa.DataType):
         return dtype
-    if isinstance(dtype, type | np.dtype):
+    if isinstance(dtype, type | np.dtype) and np.dtype(dtype) != object:
         return pa.from_numpy_dtype(np.dtype(dtype))
     name = getattr(dtype, "pyarrow_dtype", None) or str(dtype).removesuffix("[pyarrow]")
     if isinstance(name, pa.DataType):

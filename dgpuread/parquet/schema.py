@@ -181,6 +181,8 @@ class FileSchema:
             schema = reader.schema_arrow
             self._metadata = schema.metadata
             return [_node(root, arrow, 0, 0) for root, arrow in zip(self._roots, schema, strict=True)]
+        except pa.ArrowNotImplementedError as error:
+            raise UnsupportedError(f"{self.name}: pyarrow has no type for one of the columns: {error}") from None
         except (pa.ArrowException, OSError, ValueError, IndexError) as error:
             raise self._damaged(error) from None
 

@@ -37,6 +37,17 @@ def test_one_command_runs_the_scan_suites_and_draws_the_chart(data, tmp_path):
 
 
 @without_a_gpu
+def test_the_suites_for_joins_and_clusters_run(data, tmp_path):
+    """The scheduler's simulated workers speak Dask's own protocol, which may change."""
+    options = f"joins cluster tpch scheduler --scale {SCALE} --repeats 1 --device cpu --only tpch Q3".split()
+    subprocess.run([sys.executable, "-m", "benchmarks", *options, "--data", data, "--json", tmp_path / "r"], check=True)
+    results = json.loads((tmp_path / "r").read_text())["results"]
+    assert {row["suite"] for row in results} == set(options[:4])
+    assert all(row["checked_rows"] for row in results if row["suite"] == "cluster")
+    assert [row["notes"]["files"] for row in results if row["suite"] == "scheduler"] == [8, 10]
+
+
+@without_a_gpu
 def test_workloads_hold_the_rows_that_they_should_and_are_written_once(data):
     names = [name for name in workloads.NAMES if name != workloads.ON_GPU and workloads.available(data, name)]
     workloads.write(data, names, SCALE)

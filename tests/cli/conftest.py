@@ -4,16 +4,18 @@ import dask.config
 import pytest
 
 import dgpuread as dgr
-from dgpuread.cli import main, messages
+from dgpuread.cli import main
 from dgpuread.cli.workers import RESTART_SETTING
+from dgpuread.io import credentials
 from tests.cli.faults import Faults, Trap
-from tests.cli.helpers import FILES, PATIENCE, Result, items_table, names_table, write_files
+from tests.cli.helpers import FILES, PATIENCE, Result, items_table, names_table
+from tests.support import write_files
 
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs a command in this process."""
-    monkeypatch.setattr(messages, "_secrets", set())
+    monkeypatch.setattr(credentials, "_secrets", set())
 
     def run(*arguments):
         capsys.readouterr()

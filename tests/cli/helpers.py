@@ -49,14 +49,6 @@ def names_table():
     return pa.table({"key": np.arange(100, 400), "name": [f"name {i}" for i in range(100, 400)]})
 
 
-def write_files(table, folder, count, **options):
-    folder.mkdir(parents=True)
-    step = len(table) // count
-    for i in range(count):
-        pq.write_table(table[i * step : (i + 1) * step], folder / f"{i:02}.parquet", **options)
-    return folder
-
-
 def damage_pages(path):
     """The footer stays sound."""
     data = bytearray(path.read_bytes())

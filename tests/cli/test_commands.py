@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -17,8 +18,10 @@ from dgpuread import cuda
 from dgpuread.cli import doctor, manifest, messages, progress, workers
 from dgpuread.cli.commands import program
 from dgpuread.cli.folder import Folder
+from dgpuread.io.credentials import keep_secret
 from tests import emulator
-from tests.cli.helpers import FILE_ROWS, FILES, Command, items_table, load, snapshot, write_files
+from tests.cli.helpers import FILE_ROWS, FILES, Command, items_table, load, snapshot
+from tests.support import write_files
 
 ROOT = Path(__file__).parents[2]
 
@@ -141,6 +144,11 @@ def test_an_output_that_overlaps_the_input_is_refused(cli, items, monkeypatch, s
         ("scan items --scheduler-file x --gpus 0", "--scheduler-file and --gpus", 2),
         ("scan items --gpus 0 --device cpu", "--gpus", 2),
         ("scan items --report items/00.parquet", "overlaps", 2),
+        ("scan items/*.parquet --report items/00.parquet", "overlaps", 2),
+        ("scan it* --report items/report.json", "overlaps", 2),
+        ("scan items/01.parquet --report items/00.parquet", "not JSON", 1),
+        ("run --report items/00.parquet items/00.parquet", "not JSON", 1),
+        ("scan items --scheduler-file items/00.parquet -o out", "00.parquet is not a Dask scheduler file", 1),
         ("scan items -o out --report out/report.json", "overlaps", 2),
         ("scan items --report absent/report.json", "the report cannot be written", 1),
         ("scan items --storage-option anon", "KEY=VALUE", 2),
@@ -156,6 +164,13 @@ def test_a_mistake_is_one_line_and_starts_no_cluster(cli, items, monkeypatch, ar
     monkeypatch.chdir(items.parent)
     result = cli(*arguments.split()).failed(message, status=status)
     assert (result.out, result.err.count("\n"), os.listdir()) == ("", 1, ["items"])
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
+    (tmp_path / "numpy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    result = subprocess.run([sys.executable, "-m", "dgpuread", "doctor"], env=environment, capture_output=True)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
 
 
 def test_a_traceback_is_shown_when_asked_for(cli):
@@ -186,7 +201,7 @@ def test_the_credentials_in_a_url_are_never_shown(cli, items, tmp_path):
             cli("scan", f"{base}/00.parquet?sig=sesame", "--device", "cpu").succeeded(),
             cli("inspect", f"{base}/00.parquet?sig=sesame", "--json").succeeded(),
             cli("scan", f"{base}/absent?sig=sesame", "--traceback", "--report", tmp_path / "report"),
-            cli("merge", "a", "b", f"{base}/c?sig=sesame", "secret=sesame"),
+            cli("merge", "a", "b", f"{base}/c?sig=sesame", "secret=sesame", "account_key=sesame"),
         ]
         server.shutdown()
     assert f"{server.url}/absent: No such file" in load(tmp_path / "report")["error"]
@@ -195,7 +210,7 @@ def test_the_credentials_in_a_url_are_never_shown(cli, items, tmp_path):
 
 def test_secrets_of_nested_options_and_of_the_environment_are_masked(cli, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "from-outside")
-    messages.keep_secret({"headers": {"Authorization": "Bearer abc", "Accept": "text"}, "token": True})
+    keep_secret({"headers": {"Authorization": "Bearer abc", "Accept": "text"}, "token": True})
     error = KeyError("from-outside,\nBearer abc, text, True")
     assert messages.one_line(error) == r"KeyError: '***,\n***, text, True'"
 
@@ -296,14 +311,6 @@ def test_a_script_runs_on_a_cluster_that_takes_tls_from_dasks_configuration(item
         output = command.result().succeeded().out
     assert re.fullmatch(rf"tls://127\.0\.0\.1:\d+ True\n{sum(range(FILES * FILE_ROWS))}\n", output)
     assert load(tmp_path / "report")["stages"]["elsewhere"]["tasks"] == 1
-
-
-@pytest.mark.skipif(not emulator.active(), reason="needs no GPU")
-def test_the_scheduler_benchmark_runs(tmp_path):
-    """Its simulated workers speak Dask's own protocol, which may change."""
-    options = ("--scale", "0.001", "--device", "cpu", "--data", tmp_path, "--json", tmp_path / "results")
-    subprocess.run([sys.executable, "-m", "benchmarks", "scheduler", *options], check=True, cwd=ROOT)
-    assert [row["notes"]["files"] for row in load(tmp_path / "results")["results"]] == [8, 10]
 
 
 def test_the_manual_and_the_slurm_script_keep_to_the_options_that_exist():

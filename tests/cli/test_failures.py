@@ -22,9 +22,8 @@ from tests.cli.helpers import (
     names_table,
     snapshot,
     until,
-    write_files,
 )
-from tests.support import assert_same
+from tests.support import assert_same, write_files
 
 HALF = FILES // 2
 

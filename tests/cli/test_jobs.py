@@ -28,9 +28,8 @@ from tests.cli.helpers import (
     load,
     names_table,
     snapshot,
-    write_files,
 )
-from tests.support import assert_same
+from tests.support import assert_same, write_files
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-value"
 
@@ -121,6 +120,9 @@ def test_resuming_starts_a_job_mends_it_or_finds_it_done(job, items, out):
     assert "(6 from before)" in job(*command, "--device", "gpu").succeeded().err
     assert_output(out, items_table())
     assert all(snapshot(out)[path] == before[path] for path in rest)
+    pq.write_table(items_table()[:5], first)
+    assert "(7 from before)" in job(*command).succeeded().err
+    assert_output(out, items_table())
 
 
 def test_a_later_release_finds_a_finished_job_done(job, items, out, monkeypatch):
@@ -264,6 +266,17 @@ def test_a_script_gets_its_arguments_and_its_error_is_one_line(cli, joining, tmp
     assert cli("run", *joining, script, "--help", "a").succeeded().out == "__main__ ['--help', 'a']\n"
 
 
+def test_the_classes_of_a_script_can_be_pickled_and_sent_to_workers(cli, joining, tmp_path):
+    (tmp_path / "script.py").write_text("""
+import dataclasses, pickle, distributed
+@dataclasses.dataclass
+class Row:
+    value: "int"
+print(pickle.loads(pickle.dumps(Row(1))), distributed.get_client().submit(lambda: Row(2)).result())
+""")
+    assert cli("run", *joining, tmp_path / "script.py").succeeded().out == "Row(value=1) Row(value=2)\n"
+
+
 class Flaky:
     """In front of a WSGI application: fails one request in five, or refuses every part and quotes the key."""
 
@@ -333,5 +346,5 @@ def test_credentials_reach_no_log_report_or_manifest_and_may_change_before_resum
     assert "not for ***" in refused.err
     logs = str(cluster.get_worker_logs())
     assert "Compute Failed" in logs
-    texts += [refused.err, (tmp_path / "report").read_text(), logs.replace(f"not for {KEY}", "")]  # the store's words
+    texts += [refused.err, (tmp_path / "report").read_text(), logs]
     assert not [text for text in [*texts, str(cluster.get_scheduler_logs())] if KEY in text or SECRET in text]

@@ -1,9 +1,6 @@
-import sys
-
 import numpy as np
 import pytest
 
-import dgpuread as dgr
 from dgpuread import cuda
 from dgpuread.cuda import compiler
 
@@ -42,12 +39,6 @@ def test_nvrtc_works_with_a_cache_that_cannot_be_written(compiles, tmp_path):
     assert b"nothing" in cubin()
 
 
-def test_a_missing_nvrtc_names_the_command_that_installs_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(dgr.DeviceError, match=r"pip install 'dgpuread\[cu1[23]\]'"):
-        compiler.compile_cubin("a.cu", SOURCE, 90)
-
-
 def test_python_and_the_kernel_agree_on_a_struct(gpu):
     module = cuda.Module(
         "layout.cu",
@@ -70,12 +61,3 @@ KERNEL(1) describe(Outer outer, double scale, i64* out) {
     outer, out = np.array([((1, 2, 3), (module.constant("THIRD"), 0), 2.5)], module.struct("Outer")), cuda.empty(32)
     module.launch("describe", 1, 1, outer, 4.0, out)
     assert cuda.download(out, np.int64).tolist() == [outer.itemsize, 3, 1, 10]
-
-
-def test_memory_past_the_budget_is_refused_and_comes_back_when_dropped(gpu, memory_limit):
-    memory_limit(1000)
-    view = cuda.empty(600).view(10, 10)
-    with pytest.raises(dgr.OutOfMemoryError, match="600 bytes"):
-        cuda.empty(600)
-    del view
-    assert cuda.empty(1000).nbytes == 1000

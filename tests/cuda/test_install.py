@@ -1,6 +1,7 @@
 """Whatever is missing, the message has the command that installs it."""
 
 import shlex
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread.cuda import compiler, driver, install
+from tests import emulator
 
 
 @pytest.mark.parametrize(("version", "extra"), [(12020, "cu12"), (13000, "cu13"), (14000, "cu13")])
@@ -31,3 +33,19 @@ def test_a_missing_nvrtc_cupy_or_dask_cuda_gives_the_command(monkeypatch):
         with pytest.raises((dgr.Error, ImportError)) as raised:
             action()
         assert install.command() in str(raised.value)
+
+
+def test_with_no_gpu_auto_takes_the_cpu_and_gpu_says_why_not():
+    script = """
+import logging, pyarrow, dgpuread
+logging.basicConfig(level="INFO")
+table = pyarrow.table({"a": [1]})
+print([dgpuread.Table.from_arrow(table).device for _ in range(2)])
+dgpuread.Table.from_arrow(table, "gpu")
+"""
+    environment = emulator.environment_without_gpu()
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.stdout == "['cpu', 'cpu']\n"
+    assert result.stderr.count("using the CPU, because") == 1
+    assert "DeviceError" in result.stderr.splitlines()[-1]
+    assert "NVIDIA driver" in result.stderr.splitlines()[-1]

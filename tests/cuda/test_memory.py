@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+import dgpuread as dgr
 from dgpuread import cuda
 from dgpuread.cuda import blocks
 
@@ -91,3 +92,12 @@ def test_an_upload_fills_its_place_and_no_more(gpu, size, start):
     target = cuda.zeros(size + 48 - size % 16)
     cuda.upload(data, target.view(start))
     assert np.array_equal(cuda.download(target), np.pad(data, (start, target.nbytes - start - size)))
+
+
+def test_memory_past_the_budget_is_refused_and_comes_back_when_dropped(gpu, memory_limit):
+    memory_limit(1000)
+    view = cuda.empty(600).view(10, 10)
+    with pytest.raises(dgr.OutOfMemoryError, match="600 bytes"):
+        cuda.empty(600)
+    del view
+    assert cuda.empty(1000).nbytes == 1000

@@ -153,6 +153,13 @@ def test_a_damaged_page_within_a_run_is_an_error(codec, damage):
         read(file_of(codec, sound, (damage(sound[0]), sound[1]), sound), "gpu", nvcomp=False)
 
 
+@pytest.mark.parametrize("codec", HOST_CODECS)
+def test_wrong_sizes_are_an_error_even_if_they_cancel(device, codec):
+    file = file_of(codec, (compress(b"AAA", codec), b"AAAA"), (compress(b"BBBBB", codec), b"BBBB"))
+    with pytest.raises(dgr.CorruptFileError):
+        read(file, device, nvcomp=False)
+
+
 @pytest.mark.parametrize(
     ("mebibytes", "cores", "share"),
     [([1] * 30, 16, 0), ([100, 90, 1, 1], 16, 2), ([4] * 100, 16, 0), ([4] * 20, 16, 20), ([4] * 20, 2, 0)],

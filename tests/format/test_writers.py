@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import dgpuread as dgr
 from tests.format.checks import assert_holds, assert_reads_as_pyarrow
 from tests.support import random_table
 
@@ -51,6 +52,13 @@ def test_what_polars_writes_is_read(device, tmp_path, codec):
     frame = pytest.importorskip("polars").from_arrow(table)
     frame.write_parquet(tmp_path / "polars.parquet", compression=codec, row_group_size=300, data_page_size=500)
     assert_reads_as_pyarrow((tmp_path / "polars.parquet").read_bytes(), device)
+
+
+def test_the_128_bit_integers_of_polars_are_unsupported_and_not_called_damage(tmp_path):
+    polars = pytest.importorskip("polars")
+    polars.DataFrame({"x": polars.Series([1], dtype=polars.Int128)}).write_parquet(tmp_path / "polars.parquet")
+    with pytest.raises(dgr.UnsupportedError, match="more than 64 bits"):
+        dgr.read_table(tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "SNAPPY", "times": "int96"}, {"compression": "GZIP"}])

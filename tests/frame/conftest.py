@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from tests.frame.helpers import ROWS, write_parts
+from tests.frame.helpers import ROWS
+from tests.support import write_files
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +36,7 @@ def sales():
 
 @pytest.fixture(scope="session")
 def sales_folder(sales, tmp_path_factory):
-    return write_parts(sales, tmp_path_factory.mktemp("sales"), 4)
+    return write_files(sales, tmp_path_factory.mktemp("sales"), 4)
 
 
 @pytest.fixture

@@ -2,20 +2,12 @@
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from dask.utils import key_split
 
 from dgpuread.frame.explain import explained
 
 ROWS = 240
-
-
-def write_parts(table, folder, count):
-    folder.mkdir(exist_ok=True)
-    for i in range(count):
-        pq.write_table(table[len(table) * i // count : len(table) * (i + 1) // count], folder / f"{i:03}.parquet")
-    return folder
 
 
 def plan_of(frame):

@@ -16,8 +16,8 @@ from distributed import get_task_stream, progress, wait
 import dgpuread as dgr
 from dgpuread.frame.cluster import set_up_workers
 from tests import emulator
-from tests.frame.helpers import ROWS, plan_of, write_parts
-from tests.support import assert_same
+from tests.frame.helpers import ROWS, plan_of
+from tests.support import assert_same, write_files
 
 LIMIT = 1 << 18 if emulator.active() else 64 << 20  # above which a worker spills
 
@@ -98,8 +98,8 @@ def test_a_broadcast_side_is_built_once_in_each_worker(client, sales_folder):
 
 def test_a_few_probes_of_a_large_broadcast_side_do_not_all_go_to_its_worker(client, tmp_path):
     rows = 1_000_000
-    facts = write_parts(pa.table({"k": np.arange(2 * rows)}), tmp_path / "facts", 4)
-    keys = write_parts(pa.table({"k": np.arange(rows)}), tmp_path / "keys", 1)
+    facts = write_files(pa.table({"k": np.arange(2 * rows)}), tmp_path / "facts", 4)
+    keys = write_files(pa.table({"k": np.arange(rows)}), tmp_path / "keys", 1)
     left, right = dgr.read_parquet(facts, blocksize=1, device="cpu"), dgr.read_parquet(keys, device="cpu")
     joined = left.merge(right).persist()
     assert joined.npartitions == 4
@@ -119,7 +119,7 @@ def large(tmp_path_factory):
     numbers = np.random.default_rng(0).permutation(rows)
     facts = pa.table({"k": np.where(numbers % 2, 0, numbers), "a": numbers})
     keys = pa.table({"k": np.arange(rows), "b": np.arange(rows) * 3})
-    return write_parts(facts, folder / "facts", 16), write_parts(keys, folder / "keys", 16), rows
+    return write_files(facts, folder / "facts", 16), write_files(keys, folder / "keys", 16), rows
 
 
 def skewed_join(large):

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from tests.frame.helpers import assert_like_pandas, plan_of, task_names, write_parts
+from tests.frame.helpers import assert_like_pandas, plan_of, task_names
+from tests.support import write_files
 
 NAMED = {
     **{name: ("weight", name) for name in ("sum", "mean", "min", "max", "count", "size", "var", "std")},
@@ -79,7 +80,7 @@ def test_results_that_pandas_would_name_by_an_index_get_flat_names(cpu_df):
 def test_few_groups_reduce_in_a_tree_and_many_go_through_a_shuffle(tmp_path):
     rows = 200_000
     table = pa.table({"many": np.arange(rows), "few": np.arange(rows) % 3, "text": np.array(["a", "b"] * (rows // 2))})
-    frame = dgr.read_parquet(write_parts(table, tmp_path, 8), blocksize=1, device="cpu")
+    frame = dgr.read_parquet(write_files(table, tmp_path, 8), blocksize=1, device="cpu")
     few, many = frame.groupby(["few", "text"]).many.sum(), frame.groupby("many").few.sum()
     assert ": tree" in plan_of(few) and len(task_names(few)) == 9
     assert ": shuffle" in plan_of(many) and many.npartitions > 1
@@ -94,7 +95,7 @@ def test_duplicates_are_found_through_a_shuffle(df, pdf):
 
 
 def test_keys_of_which_the_footers_know_nothing_can_be_grouped_by(cpu_df, sales, tmp_path):
-    empty = dgr.read_parquet(write_parts(sales[:0], tmp_path, 1), device="cpu")[["id"]]
+    empty = dgr.read_parquet(write_files(sales[:0], tmp_path, 1), device="cpu")[["id"]]
     unknown = cpu_df[["qty"]].map_partitions(lambda table: pa.table({"n": table["qty"]}), meta={"n": "int64"})
     merged = empty.merge(unknown, "right", left_on="id", right_on="n")
     assert merged.groupby(["id", "n"]).size().npartitions == 1

@@ -11,8 +11,8 @@ import pytest
 import dgpuread as dgr
 from dgpuread.frame import graph, lower
 from dgpuread.ops.join_plan import HOWS
-from tests.frame.helpers import assert_like_pandas, plan_of, task_names, write_parts
-from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table
+from tests.frame.helpers import assert_like_pandas, plan_of, task_names
+from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table, write_files
 
 
 def frame_of(npartitions, device="cpu", **columns):
@@ -43,7 +43,7 @@ def test_any_keys_and_any_partitions_give_the_rows_of_one_piece(tmp_path, device
         for name in "ab":
             rows = rng.choice([0, 3, 30, 30])
             keys = {f"k{i}": pool.take(pa.array(rng.choices(range(6), k=rows), "int8")) for i, pool in enumerate(pools)}
-            folder = write_parts(
+            folder = write_files(
                 pa.table({**keys, name: np.arange(rows)}), tmp_path / f"{name}{seed}", rng.randint(1, 4)
             )
             sides.append(dgr.read_parquet(folder, blocksize=1, device=device))
@@ -128,7 +128,7 @@ def test_a_key_may_be_hot_on_both_sides(device):
 @pytest.mark.parametrize("how", ["inner", "leftsemi", "right"])
 @pytest.mark.parametrize("broadcast", [None, False])
 def test_the_small_sides_keys_prune_the_other_sides_scan(df, tmp_path, device, how, broadcast):
-    wanted = dgr.read_parquet(write_parts(pa.table({"key": [70, 75]}), tmp_path, 1), device=device)
+    wanted = dgr.read_parquet(write_files(pa.table({"key": [70, 75]}), tmp_path, 1), device=device)
     renamed = df.rename(columns={"id": "number"})
     result = renamed.merge(wanted, how, left_on="number", right_on="key", broadcast=broadcast)
     assert "[id] passes the range and Bloom filter of [key]" in plan_of(result)
@@ -149,7 +149,7 @@ def test_the_small_sides_keys_prune_the_other_sides_scan(df, tmp_path, device, h
 def test_a_scan_that_is_probed_at_once_gets_only_what_may_skip_pages(tmp_path, monkeypatch, keys, options, parts):
     predicates, read_piece = [], lower.read_piece
     monkeypatch.setattr(lower, "read_piece", lambda *call: predicates.append(str(call[2])) or read_piece(*call))
-    large = dgr.read_parquet(write_parts(pa.table({"k": range(10_000)}), tmp_path, 2), device="cpu", **options)
+    large = dgr.read_parquet(write_files(pa.table({"k": range(10_000)}), tmp_path, 2), device="cpu", **options)
     assert len(large.merge(pa.table({"k": keys}))) == len(keys)
     assert [part for part in (">=", "Bloom") if part in predicates[0]] == parts
 

@@ -7,6 +7,7 @@ import sys
 import dask
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dgpuread as dgr
@@ -182,3 +183,9 @@ def test_random_queries_give_the_same_rows_with_no_optimizer(cpu_df, seed, monke
     optimized = frame.to_arrow(scheduler="sync")
     monkeypatch.setattr(collection, "planned", lambda node: strategy._sized(node, strategy.DEFAULT_MEMORY))
     assert_same(frame.copy().to_arrow(scheduler="sync"), optimized, ordered=False)
+
+
+def test_a_filter_may_name_a_field_by_its_dotted_path(tmp_path, device):
+    pq.write_table(pa.table({"a": [1, 2, 3], "s": [{"b": 5}, None, {"b": 7}]}), tmp_path / "x.parquet")
+    frame = dgr.read_parquet(tmp_path, ["a"], [("s.b", ">", 3)], device=device)
+    assert (frame[frame.a > 1].to_arrow().to_pydict(), len(frame)) == ({"a": [3]}, 2)

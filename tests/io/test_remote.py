@@ -98,6 +98,7 @@ def test_a_fault_while_opening_is_not_taken_for_a_missing_file(web):
     [
         (status(503), OSError, remote.ATTEMPTS),
         (too_short, dgr.CorruptFileError, remote.ATTEMPTS),
+        (status(204), dgr.CorruptFileError, remote.ATTEMPTS),
         (status(403), PermissionError, 1),
         (status(404), FileNotFoundError, 1),
         (status(400), OSError, 1),

@@ -89,3 +89,11 @@ def test_dask_cuda_spills_tables_to_the_host_and_to_disk(tmp_path):
     for key in range(4):
         assert store[str(key)].device == "gpu"
         assert_same(store[str(key)], numbers("cpu", key).to_arrow())
+
+
+def test_buffers_that_arrive_misaligned_are_moved():
+    table, buffers = dgr.Table.from_arrow(pa.table({"x": range(100)}), "cpu"), []
+    header = pickle.dumps(table, protocol=5, buffer_callback=buffers.append)
+    copy = pickle.loads(header, buffers=[memoryview(b"x" + bytes(buffer))[1:] for buffer in buffers])
+    assert copy.columns[0].chunk(0).buffers()[1].address % 16 == 0
+    assert_same(copy, table.to_arrow())

@@ -197,6 +197,15 @@ def test_unreadable_files_can_be_skipped_and_listed(tmp_path, caplog):
         dgr.read_table(paths[4], on_error="skip")
 
 
+@pytest.mark.parametrize("pattern", ["", "*.parquet"])
+def test_a_dangling_link_among_the_files_is_named_or_skipped(tmp_path, pattern):
+    write(tmp_path / "0.parquet", {"x": [0]})
+    (tmp_path / "1.parquet").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match=r"1\.parquet"):
+        dgr.read_table(tmp_path / pattern)
+    assert read(tmp_path / pattern, on_error="skip") == {"x": [0]}
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
