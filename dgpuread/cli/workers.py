@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -65,6 +66,17 @@ def planning_for(memory: int) -> dask.config.set:
     return dask.config.set({MEMORY_SETTING: memory})
 
 
+def _address_in(path: Path) -> str | None:
+    """None until a scheduler has written the whole file."""
+    data = path.read_bytes() if path.exists() else b""
+    if data[:1] not in b"{":
+        raise Error(f"{path} is not a Dask scheduler file")
+    try:
+        return json.loads(data).get("address")
+    except ValueError:
+        return None
+
+
 class Workers:
     """Connects when it is first needed. On leaving, it adds the cluster's figures to the report."""
 
@@ -116,14 +128,10 @@ class Workers:
                 raise Error(f"{missing} within {settings.wait:g} s; --wait allows longer")
             time.sleep(POLL_SECONDS)
 
-        while settings.scheduler_file and not (
-            settings.scheduler_file.exists() and settings.scheduler_file.stat().st_size
-        ):
+        address = settings.scheduler
+        while settings.scheduler_file and not (address := _address_in(settings.scheduler_file)):
             pause(f"no scheduler wrote {settings.scheduler_file}")  # Dask itself would wait for ever
-        try:
-            client = Client(settings.scheduler, scheduler_file=settings.scheduler_file)
-        except AssertionError:  # how Dask gives up on the file
-            raise Error(f"{settings.scheduler_file} is not a Dask scheduler file") from None
+        client = Client(address)
         self._stack.callback(client.close)
         while (present := len(client.nthreads())) < (wanted := settings.workers or 1):
             pause(f"only {present} of {counted(wanted, 'worker')} joined")

@@ -39,7 +39,7 @@ def test_one_command_runs_the_scan_suites_and_draws_the_chart(data, tmp_path):
 @without_a_gpu
 def test_the_suites_for_joins_and_clusters_run(data, tmp_path):
     """The scheduler's simulated workers speak Dask's own protocol, which may change."""
-    options = f"joins cluster tpch scheduler --scale {SCALE} --repeats 1 --device cpu --only tpch Q3".split()
+    options = f"joins cluster tpch scheduler --scale {SCALE} --repeats 1 --device cpu --only tpch Q3 string".split()
     subprocess.run([sys.executable, "-m", "benchmarks", *options, "--data", data, "--json", tmp_path / "r"], check=True)
     results = json.loads((tmp_path / "r").read_text())["results"]
     assert {row["suite"] for row in results} == set(options[:4])
