@@ -8,30 +8,27 @@ import errno
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-import numpy as np
-
 from dgpuread.errors import CorruptFileError, Error, UnsupportedError
 from dgpuread.io import native, threads
+from dgpuread.io.coalesce import LARGEST_REQUEST, Landing, Span, Wanted, coalesced
 from dgpuread.io.credentials import keep_secret, plain_urls, redacted
 from dgpuread.io.listing import WILDCARD, Listing, glob_root, is_visible, list_local, nothing_found
 
 ATTEMPTS = 8  # against a store that fails one request in five, one in 400,000 fails them all
 FIRST_BACKOFF = 0.05  # seconds; it doubles, so the attempts span at most 6.4 s
 PATIENCE = 15  # seconds after which a second failure is the last, since some clients retry for long themselves
-LARGEST_GAP = 256 << 10  # takes less time to download than another request takes to answer
-LARGEST_REQUEST = 8 << 20  # an object store serves one connection slowly, and many at once well
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
 _TRY_LATER = (408, 429)  # the HTTP statuses below 500 that may pass
 
 retried: collections.Counter[str] = collections.Counter()  # by this process, for reports
 
 T = TypeVar("T")
-Wanted = list[tuple[int, np.ndarray]]  # offsets in a file, and the arrays to fill from there
 
 
 class _ShortRead(OSError):
@@ -100,51 +97,62 @@ class RemoteFile:
 
     @functools.cached_property
     def _direct(self) -> Callable | None:
-        """A request whose answer says which version it is from, which saves asking afterwards.
-
-        It gives the body in pieces, and leaves joining them to the caller: the event loop's one thread limits the rate.
-        """
+        """A request whose answer says which version it is from, which saves asking afterwards."""
         module = type(self.filesystem).__module__
         return {"s3fs.core": self._get_s3, "fsspec.implementations.http": self._get_http}.get(module)
 
-    def get(self, start: int, stop: int) -> bytes:
+    def fill(self, span: Span) -> None:
+        landing = Landing(span)
+        data = self._get(span, landing) if self.whole is None else self.whole
+        if len(data) == self.size > span.stop - span.start:
+            self.whole, data = data, data[span.start : span.stop]
+        landing.put(data)
+        if landing.at != span.stop:
+            self.check_unchanged()
+            raise _ShortRead(f"{landing.at - span.start:,} bytes of {span.stop - span.start:,}")
+
+    def _get(self, span: Span, landing: Landing) -> bytes:
+        """Returns what it has not put in `landing`."""
         from fsspec.asyn import sync
 
-        if self.whole is not None:
-            return self.whole[start:stop]
         if self._direct:
-            data = b"".join(sync(self.filesystem.loop, self._direct, f"bytes={start}-{stop - 1}"))
-        elif type(self.filesystem).__module__ == "fsspec.implementations.arrow":  # its cat_file fails at offset 0
+            return sync(self.filesystem.loop, self._direct, f"bytes={span.start}-{span.stop - 1}", landing)
+        if type(self.filesystem).__module__ == "fsspec.implementations.arrow":  # its cat_file fails at offset 0
             with self.filesystem.fs.open_input_file(self.path) as file:
-                data = file.read_at(stop - start, start)
-        else:
-            data = self.filesystem.cat_file(self.path, start=start, end=stop)
-        if len(data) == self.size > stop - start:
-            self.whole = data
-            return data[start:stop]
-        if len(data) != stop - start:
-            self.check_unchanged()
-            raise _ShortRead(f"{len(data):,} bytes of {stop - start:,}")
-        return data
+                return file.read_at(span.stop - span.start, span.start)
+        return self.filesystem.cat_file(self.path, start=span.start, end=span.stop)
 
-    async def _get_s3(self, span: str) -> list[bytes]:
+    async def _get_s3(self, span: str, landing: Landing) -> bytes:
         bucket, key, version = self.filesystem.split_path(self.path)
         options = {**self.filesystem.req_kw, **({"VersionId": version} if version else {})}
         response = await self.filesystem._call_s3("get_object", Bucket=bucket, Key=key, Range=span, **options)
         try:
-            self._compare(response, response.get("ContentRange"))
-            return [piece async for piece in response["Body"].iter_chunks(LARGEST_REQUEST)]
+            body = response["Body"].iter_chunks(LARGEST_REQUEST)
+            return await self._receive(response, response.get("ContentRange"), body, landing)
         finally:
             response["Body"].close()
 
-    async def _get_http(self, span: str) -> list[bytes]:
+    async def _get_http(self, span: str, landing: Landing) -> bytes:
         options = dict(self.filesystem.kwargs)
         options["headers"] = {**options.get("headers", {}), "Range": span, "Accept-Encoding": "identity"}
         session = await self.filesystem.set_session()
         async with session.get(self.filesystem.encode_url(self.path), **options) as response:
             response.raise_for_status()
-            self._compare(response.headers, response.headers.get("Content-Range"))
-            return [piece async for piece in response.content.iter_any()]
+            headers = response.headers
+            return await self._receive(headers, headers.get("Content-Range"), response.content.iter_any(), landing)
+
+    async def _receive(
+        self, headers: Mapping[str, Any], content_range: str | None, body: AsyncIterable[bytes], landing: Landing
+    ) -> bytes:
+        """A body that starts at the right place lands as it comes. Another may be the whole file, and is returned."""
+        self._compare(headers, content_range)
+        start = re.search(r"\d+", content_range or "")
+        if start and int(start[0]) == landing.at:
+            async for piece in body:
+                landing.put(piece)
+            return b""
+        data = b"".join([piece async for piece in body])
+        return data if not start or len(data) == self.size else b""
 
     def _compare(self, headers: Mapping[str, Any], content_range: str | None) -> None:
         size = (content_range or "").rpartition("/")[2]
@@ -167,37 +175,12 @@ def run_all(actions: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
         concurrent.futures.wait([future for future in futures if not future.cancel()])
 
 
-def _coalesced(wanted: Wanted) -> Iterator[tuple[int, int, Wanted]]:
-    """Requests that cover `wanted`: the start and the stop of each, and what it fills."""
-    pieces = [
-        (offset + done, target[done : done + LARGEST_REQUEST])
-        for offset, target in wanted
-        for done in range(0, len(target), LARGEST_REQUEST)
-    ]
-    pieces.sort(key=lambda piece: piece[0])
-    start = stop = pieces[0][0]
-    group: Wanted = []
-    for offset, target in pieces:
-        if offset > stop + LARGEST_GAP or offset + len(target) > start + LARGEST_REQUEST:
-            yield start, stop, group
-            start, stop, group = offset, offset, []
-        stop = max(stop, offset + len(target))
-        group.append((offset, target))
-    yield start, stop, group
-
-
-def _fill(file: RemoteFile, start: int, stop: int, wanted: Wanted) -> None:
-    data = np.frombuffer(file.get(start, stop), np.uint8)
-    for offset, target in wanted:
-        target[:] = data[offset - start : offset - start + len(target)]
-
-
 def read_remote(wanted: Mapping[RemoteFile, Wanted]) -> None:
     """Fill the arrays, from files that are still the ones that were listed."""
     for filesystem in {id(file.filesystem): file.filesystem for file in wanted}.values():
         keep_secret(filesystem.storage_options)  # this may be a worker, which has not seen them before
-    requests = [(file, *request) for file, parts in wanted.items() for request in _coalesced(parts)]
-    run_all([(request[0].name, functools.partial(_fill, *request)) for request in requests])
+    spans = [(file, span) for file, parts in wanted.items() for span in coalesced(parts)]
+    run_all([(file.name, functools.partial(file.fill, span)) for file, span in spans])
     run_all([(file.name, file.check_unchanged) for file in wanted if not file._direct])
 
 

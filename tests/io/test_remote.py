@@ -8,7 +8,7 @@ import pytest
 
 import dgpuread as dgr
 from benchmarks.server import Handler, Server
-from dgpuread.io import remote
+from dgpuread.io import coalesce, remote
 from dgpuread.io.sources import open_sources
 from tests.io.support import expected, fetched, random_bytes, ranges, read
 
@@ -44,6 +44,18 @@ def too_short(handler):
     handler.wfile.write(b"x")
 
 
+def break_off_midway(handler):
+    start, last = map(int, handler.headers["Range"].removeprefix("bytes=").split("-"))
+    handler.begin(206, last + 1 - start, {"Content-Range": f"bytes {start}-{last}/{SIZE}"})
+    handler.wfile.write(b"x")
+    handler.close_connection = True
+
+
+def another_range(handler):
+    handler.headers.replace_header("Range", "bytes=0-9")
+    Handler.do_GET(handler)
+
+
 def ignore_the_range(handler):
     del handler.headers["Range"]
     Handler.do_GET(handler)
@@ -74,7 +86,7 @@ def test_near_ranges_share_a_request_and_nothing_else_is_asked(get, web):
 
 
 def test_a_long_range_is_cut_into_requests_that_run_at_once(web, monkeypatch):
-    monkeypatch.setattr(remote, "LARGEST_REQUEST", SIZE // 10)
+    monkeypatch.setattr(coalesce, "LARGEST_REQUEST", SIZE // 10)
     together = threading.Barrier(10, timeout=30)
     web.faults += [lambda handler: (together.wait(), Handler.do_GET(handler))] * 10
     assert read(open_sources(f"{web.url}/data"), ranges((0, 0, SIZE))) == DATA.tobytes()
@@ -82,9 +94,9 @@ def test_a_long_range_is_cut_into_requests_that_run_at_once(web, monkeypatch):
 
 
 def test_passing_faults_are_tried_again_after_growing_pauses(web, pauses):
-    web.faults += [status(503), status(500), status(429), hang_up, too_short]
+    web.faults += [status(503), status(500), status(429), hang_up, too_short, break_off_midway]
     assert read(open_sources(f"{web.url}/data"), SOME[:1]) == expected([DATA], SOME[:1])
-    assert len(pauses) == 5 and pauses == sorted(pauses)
+    assert len(pauses) == 6 and pauses == sorted(pauses)
 
 
 def test_a_fault_while_opening_is_not_taken_for_a_missing_file(web):
@@ -98,6 +110,7 @@ def test_a_fault_while_opening_is_not_taken_for_a_missing_file(web):
     [
         (status(503), OSError, remote.ATTEMPTS),
         (too_short, dgr.CorruptFileError, remote.ATTEMPTS),
+        (another_range, dgr.CorruptFileError, remote.ATTEMPTS),
         (status(204), dgr.CorruptFileError, remote.ATTEMPTS),
         (status(403), PermissionError, 1),
         (status(404), FileNotFoundError, 1),
