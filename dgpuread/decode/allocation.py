@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 import numpy as np
@@ -18,16 +18,13 @@ SHARED_ALLOCATION_BYTES = 16 << 20
 ALIGNMENT_BYTES = 256
 
 
-def groups_within(sizes: Iterable[int], limit: int) -> Iterator[slice]:
+def groups_within(sizes: Sequence[int] | np.ndarray, limit: int) -> Iterator[slice]:
     """Consecutive groups that each total at most `limit`, or have one member: 3, 3, 9, 1 within 6 is 3 3 | 9 | 1."""
-    first = stop = total = 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total > limit and stop - 1 > first:
-            yield slice(first, stop - 1)
-            first, total = stop - 1, size
-    if stop:
+    starts, first = offsets_from_counts(np.asarray(sizes, np.int64)), 0
+    while first < len(sizes):
+        stop = max(first + 1, int(starts.searchsorted(starts[first] + limit, "right")) - 1)
         yield slice(first, stop)
+        first = stop
 
 
 def allocate_all(sizes: Sequence[int]) -> list[cuda.Buffer]:
@@ -42,14 +39,12 @@ def allocate_all(sizes: Sequence[int]) -> list[cuda.Buffer]:
 
 
 def _side_by_side(sizes: list[int]) -> list[cuda.Buffer]:
-    starts = offsets_from_counts(-(-np.array(sizes) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES)
+    aligned = -(-np.array(sizes) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
     buffers: list[cuda.Buffer] = []
-    while (first := len(buffers)) < len(sizes):
-        stop = int(starts.searchsorted(starts[first] + SHARED_ALLOCATION_BYTES, "right")) - 1
-        stop = max(stop, first + 1)
-        whole = cuda.empty(starts[stop] - starts[first])
-        addresses = (starts[first:stop] - starts[first] + whole.ptr).tolist()
-        buffers += map(cuda.Buffer, addresses, sizes[first:stop], repeat(whole.owner))
+    for group in groups_within(aligned, SHARED_ALLOCATION_BYTES):
+        starts = offsets_from_counts(aligned[group])
+        whole = cuda.empty(starts[-1])
+        buffers += map(cuda.Buffer, (whole.ptr + starts[:-1]).tolist(), sizes[group], repeat(whole.owner))
     return buffers
 
 

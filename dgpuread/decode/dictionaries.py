@@ -42,7 +42,7 @@ def with_dictionaries(
         else:
             leaves[leaf] = replace(leaves[leaf], children=(parts[0] if parts else _no_entries(leaves[leaf].type),))
             del dictionaries[leaf]
-    for group in groups_within(to_merge.values(), MAX_ENTRIES_AT_ONCE):
+    for group in groups_within(list(to_merge.values()), MAX_ENTRIES_AT_ONCE):
         numbers = list(to_merge)[group]
         merged = _merge([leaves[leaf] for leaf in numbers], [dictionaries.pop(leaf) for leaf in numbers], distinct)
         for leaf, dictionary in zip(numbers, merged, strict=True):

@@ -9,12 +9,13 @@ import pandas as pd
 import pyarrow as pa
 
 from dgpuread.ops.rows.missing import nan_as_null
+from dgpuread.table.types import has_ordered_categories
 
 
 def _pandas_dtype(dtype: pa.DataType) -> Any:
     """None lets pyarrow choose pandas' own dtype. An Arrow dtype would compare ordered categories by their values."""
-    is_ordered = pa.types.is_dictionary(dtype) and dtype.ordered
-    return None if is_ordered or getattr(dtype, "extension_name", "").startswith("pandas.") else pd.ArrowDtype(dtype)
+    is_pandas_own = has_ordered_categories(dtype) or getattr(dtype, "extension_name", "").startswith("pandas.")
+    return None if is_pandas_own else pd.ArrowDtype(dtype)
 
 
 def _without_nans(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -19,7 +19,7 @@ from dgpuread.parquet.footer import Footers
 from dgpuread.scan import key_text
 from dgpuread.scan.stamp import stamps_in
 from dgpuread.table.table import Table
-from dgpuread.table.types import common_type
+from dgpuread.table.types import common_type, has_ordered_categories
 
 NULL_VALUE = "__HIVE_DEFAULT_PARTITION__"
 MAX_NAME_BYTES = 255  # The longest name of a folder on common file systems.
@@ -127,10 +127,6 @@ def categories_of(keys: pa.Table) -> dict[str, list[bytes]]:
             _folder_names(field.name, values)  # Refuses a category that would not read back.
             categories[field.name] = [text for text in key_text.as_texts(values) if text is not None]
     return categories
-
-
-def has_ordered_categories(dtype: pa.DataType) -> bool:
-    return pa.types.is_dictionary(dtype) and dtype.ordered
 
 
 def _folder_names(key: str, values: pa.Array) -> list[str]:

@@ -12,14 +12,9 @@ import pyarrow as pa
 from dgpuread.errors import SchemaError
 from dgpuread.parquet.footer import Footers
 from dgpuread.scan.catalog import Catalog
-from dgpuread.scan.hive import (
-    has_ordered_categories,
-    in_written_order,
-    keys_by_file,
-    partition_columns,
-    written_key_types,
-)
+from dgpuread.scan.hive import in_written_order, keys_by_file, partition_columns, written_key_types
 from dgpuread.scan.options import Options
+from dgpuread.table.types import has_ordered_categories
 
 
 class Partitions(NamedTuple):

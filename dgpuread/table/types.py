@@ -48,16 +48,20 @@ def plain_type(dtype: pa.DataType) -> pa.DataType:
     return storage_type(dtype.value_type) if pa.types.is_dictionary(dtype) else dtype
 
 
+def has_ordered_categories(dtype: pa.DataType) -> bool:
+    return pa.types.is_dictionary(dtype) and dtype.ordered
+
+
 def is_unordered(dtype: pa.DataType) -> bool:
     """Whether comparing the stored values would give a wrong order, as for intervals and ordered categories."""
-    return value_type(dtype) == INTERVAL or (pa.types.is_dictionary(dtype) and dtype.ordered)
+    return value_type(dtype) == INTERVAL or has_ordered_categories(dtype)
 
 
 def refuse_unordered(dtype: pa.DataType, what: object) -> None:
     """Raise if `what`, of this type, cannot be sorted or compared with `<`."""
     if value_type(dtype) == INTERVAL:
         raise UnsupportedError(f"{what} is an INTERVAL, which has no order, because a month has no fixed length")
-    if is_unordered(dtype):
+    if has_ordered_categories(dtype):
         raise UnsupportedError(
             f"{what} has ordered categories, and only values can be put in order; astype({str(dtype.value_type)!r})"
             " gives those, and to_dask_dataframe() a frame that follows the categories"
