@@ -56,11 +56,9 @@ class Budget(blocks.ByteCounter):
 
     def change(self, nbytes: int) -> None:
         with self._lock:
-            if nbytes > 0 and self.in_use + nbytes > self.capacity():
+            if nbytes > 0 and nbytes > self._room():
                 raise self.exhausted(nbytes)
-            self.in_use += nbytes
-            if self.in_use > self.peak:
-                self.peak = self.in_use
+            super().change(nbytes)
 
     def exhausted(self, nbytes: int) -> OutOfMemoryError:
         bound = f"the budget is {self.limit:,}" if self.limit else f"the GPU has {driver.device_info().memory:,}"

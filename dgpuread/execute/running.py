@@ -70,7 +70,9 @@ def _attempt(
         for step in steps:
             result = _as_morsels(invoke(step, result))
         result = replace(gather(result), scan_stats=stats)
-        return spill.spillable(result if last is None else invoke(last, result))
+        if last is not None:
+            result = invoke(last, result)  # This frees the table before others are spilled, which takes a while.
+        return spill.spillable(result)
 
 
 def invoke(call: Call, *leading: Any) -> Any:
