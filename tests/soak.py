@@ -20,6 +20,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+# Arrow's default allocator keeps what other threads freed, which would look like a leak. It is chosen on import.
+os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
+
 import dask.config
 import numpy as np
 import pyarrow as pa
@@ -51,7 +54,7 @@ ALLOWED_GROWTH = {
     "cached device MiB": memory.SPARE_BYTES / 2**20,
     "shared device MiB": 0,
     "pinned MiB": 24,
-    "host MiB": 96,
+    "host MiB": 64,
     "open files": 8,
     "threads": 12,
     "temporary files": 2,
