@@ -24,7 +24,14 @@ class Threads:
 
 class Transfer:
     def __init__(
-        self, threads: Threads, table: SourceTable, ranges: np.ndarray, output: int, calls: np.ndarray, owners: object
+        self,
+        threads: Threads,
+        table: SourceTable,
+        ranges: np.ndarray,
+        output: int,
+        calls: np.ndarray,
+        owners: object,
+        read_bytes: int = 0,
     ) -> None: ...
     def start(self) -> None: ...
     def wait(self) -> None: ...
