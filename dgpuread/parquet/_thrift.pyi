@@ -23,6 +23,5 @@ def run(
     data: np.ndarray,
     starts: np.ndarray,
     sizes: np.ndarray,
-    max_threads: int,
 ) -> list[np.ndarray]: ...
 def differs_from_previous(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray: ...

@@ -25,7 +25,7 @@ cdef extern from "thrift.hpp" namespace "thrift" nogil:
         int64_t failed
         const char* reason
 
-    vector[Part] flatten(const Program&, const uint8_t*, const int64_t*, const int64_t*, int64_t, int64_t) except +
+    vector[Part] flatten(const Program&, const uint8_t*, const int64_t*, const int64_t*, int64_t) except +
 
 
 FIELD_IDS = field_ids
@@ -45,7 +45,7 @@ cdef const uint8_t* checked(const uint8_t[::1] data, const int64_t[::1] starts, 
 
 def run(
     const int32_t[:, ::1] instructions, blanks, const uint8_t[::1] data, const int64_t[::1] starts,
-    const int64_t[::1] sizes, int64_t max_threads,
+    const int64_t[::1] sizes,
 ):
     cdef const uint8_t* base = checked(data, starts, sizes)
     cdef Program program
@@ -59,7 +59,7 @@ def run(
     if starts.shape[0]:
         first_start, first_size = &starts[0], &sizes[0]
         with nogil:
-            parts = flatten(program, base, first_start, first_size, starts.shape[0], max_threads)
+            parts = flatten(program, base, first_start, first_size, starts.shape[0])
     for part in range(parts.size()):
         if parts[part].failed >= 0:
             raise Malformed(parts[part].failed, parts[part].reason.decode())

@@ -22,6 +22,7 @@ constexpr int FIELD_IDS = 32;  // a struct's instructions are this many, one for
 constexpr int MAX_DEPTH = 32;  // of what is skipped; Parquet's structures nest 8 deep
 constexpr int CELLS_PER_BYTE = 4;  // real metadata needs under 2; a list of empty structs must not fill the memory
 constexpr int64_t BYTES_PER_THREAD = 256 << 10;  // a few times what starting a thread costs
+constexpr int64_t MAX_THREADS = 4;  // the I/O threads may be at work meanwhile, on three in four of the cores
 
 struct Instruction {
   int32_t opcode, column, child, table;
@@ -200,7 +201,7 @@ class Reader {
 
 // The caller has checked that every message lies within `data`.
 inline std::vector<Part> flatten(const Program& program, const uint8_t* data, const int64_t* starts,
-                                 const int64_t* sizes, int64_t count, int64_t max_threads) {
+                                 const int64_t* sizes, int64_t count) {
   auto read = [&](int64_t first, int64_t stop) {
     Part part{std::vector<Cells>(program.blanks.size())};
     Reader reader(program, data, part);
@@ -215,7 +216,7 @@ inline std::vector<Part> flatten(const Program& program, const uint8_t* data, co
   static const int64_t cores = std::max(std::thread::hardware_concurrency(), 1u);
   int64_t total = 0;
   for (int64_t i = 0; i < count; i++) total += sizes[i];
-  int64_t share = std::max(BYTES_PER_THREAD, total / std::min(cores, max_threads)), first = 0, taken = 0;
+  int64_t share = std::max(BYTES_PER_THREAD, total / std::min(cores, MAX_THREADS)), first = 0, taken = 0;
   std::vector<std::future<Part>> others;
   for (int64_t i = 0; i + 1 < count; i++) {
     if ((taken += sizes[i]) < share) continue;

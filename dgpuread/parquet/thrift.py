@@ -19,7 +19,6 @@ from dgpuread.parquet import _thrift
 from dgpuread.parquet._thrift import Opcode
 
 ABSENT = -1
-MAX_THREADS = 4  # The I/O threads may be at work meanwhile, and they take three in four of the cores.
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Message:
     ) -> dict[str, np.ndarray]:
         """Returns a structured array for each table, by name. A message may be shorter than the size given for it."""
         try:
-            tables = _thrift.run(self._program, self._rows, data, _dense(starts), _dense(sizes), MAX_THREADS)
+            tables = _thrift.run(self._program, self._rows, data, _dense(starts), _dense(sizes))
         except _thrift.Malformed as error:
             index, reason = error.args
             raise CorruptFileError(f"{file_name(index)}: {self._title} is damaged: {reason}") from None

@@ -111,7 +111,7 @@ def _in_one_type(a: Operand, b: Operand) -> tuple[Instruction, Instruction]:
 def _keeping_order(x: Operand, values: Instruction) -> Instruction:
     """Encode new values in the ordered categories of `x`, if it has any. Plain values would sort in another order."""
     dtype = x.stored.type
-    if pa.types.is_dictionary(dtype) and dtype.ordered and values.type == dtype.value_type:
+    if types.has_ordered_categories(dtype) and values.type == dtype.value_type:
         return _IN_CATEGORIES(dtype, values, x.stored)
     return values
 
