@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dgpuread import arguments
-from dgpuread.expr.expressions import from_filters
+from dgpuread.expr.filters import from_filters
 from dgpuread.frame.dataframe import DataFrame
 from dgpuread.frame.view import View, is_unnamed_index
 from dgpuread.plan import nodes as plan

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dgpuread import arguments
-from dgpuread.expr.expressions import Expression, from_filters
+from dgpuread.expr.expressions import Expression
+from dgpuread.expr.filters import from_filters
 from dgpuread.frame.dataframe import DataFrame
 from dgpuread.frame.inputs import scan_blocksize
 from dgpuread.plan import nodes as plan

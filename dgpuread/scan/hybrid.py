@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgpuread.expr.expressions import from_filters
+from dgpuread.expr.filters import from_filters
 from dgpuread.io.sources import Sources, open_sources
 from dgpuread.scan.dataset import for_source, opening
 from dgpuread.scan.options import Options

@@ -9,7 +9,7 @@ from typing import Any
 
 from dgpuread import cuda
 from dgpuread.decode.batching import read_in_progress
-from dgpuread.expr.expressions import from_filters
+from dgpuread.expr.filters import from_filters
 from dgpuread.scan.batches import read_all, read_in_parts, row_runs
 from dgpuread.scan.dataset import open_dataset
 from dgpuread.scan.head_start import HeadStart

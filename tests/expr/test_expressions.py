@@ -11,7 +11,8 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread import col, lit
-from dgpuread.expr.expressions import ColumnRef, Literal, columns_of, conjuncts, from_filters, substitute
+from dgpuread.expr.expressions import ColumnRef, Literal, columns_of, conjuncts, substitute
+from dgpuread.expr.filters import from_filters
 from dgpuread.expr.literals import comparison_in, exact_values
 from dgpuread.expr.query import parse_query
 from tests.ops.evaluate.test_evaluate import computed

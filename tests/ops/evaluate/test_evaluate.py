@@ -19,7 +19,8 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread import col, cuda, lit
-from dgpuread.expr.expressions import call, from_filters
+from dgpuread.expr.expressions import call
+from dgpuread.expr.filters import from_filters
 from dgpuread.expr.lowering import result_type
 from dgpuread.ops.evaluate.evaluate import evaluate
 from dgpuread.ops.evaluate.program import generated_module
