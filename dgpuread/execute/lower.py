@@ -39,6 +39,17 @@ SAMPLED_PARTITIONS = 6
 PICK_TASK_NAME = "split-shuffle"
 
 
+def _used_again(nodes: Sequence[Node], consumers: Counter[str]) -> set[str]:
+    """Returns the tokens of the nodes whose rows reach the results by several ways. Inputs come first in `nodes`."""
+    stored = [node for node in nodes if isinstance(node, plan.Stored)]
+    uses = Counter(key for node in stored for key in node.keys)
+    tokens = {node.token for node in stored if any(uses[key] > 1 for key in node.keys)}
+    for node in reversed(nodes):
+        if consumers[node.token] > 1 or node.token in tokens:
+            tokens.update(each.token for each in (node, *node.inputs))
+    return tokens
+
+
 class Lowering(Builder):
     """Steps fuse into the task that makes their input, until one needs rows of other partitions."""
 
@@ -50,6 +61,7 @@ class Lowering(Builder):
         # Tokens and shared results are made from the bottom up, so that a long plan needs no deep recursion.
         nodes = {node.token: node for node in bottom_up(root)}.values()
         self._consumers = Counter(part.token for node in nodes for part in node.inputs)
+        self._used_again = _used_again([*nodes], self._consumers)
         ready = [node for node in nodes if isinstance(node, plan.Scan) and not node.runtime_filters]
         self._most_rows = max((scan.pieces[0].num_rows for scan in ready), default=0)
         for node in nodes:
@@ -175,14 +187,18 @@ class Lowering(Builder):
             ):
                 pieces = [Task(None, steps.after_delay, pieces[0])]
             sources = [List(read_piece, piece, node.columns, predicate, node.device) for piece in pieces]
-            stage = Stage(("read", "parquet"), token, [Chain(source, runs_anywhere=several) for source in sources])
+            chains = [Chain(self._source(node, source), runs_anywhere=several) for source in sources]
+            stage = Stage(("read", "parquet"), token, chains)
             return self.closed(stage) if not several and self._consumers[token] > 1 else stage
         chains = []
         for i, piece in enumerate(node.pieces):
             raw = self.add((f"read-{token}", i), read_bytes, piece, node.columns, predicate)
             copied = self.add((f"copy-{token}", i), copy_bytes, TaskRef(raw), node.device)
-            chains.append(Chain(List(decode_bytes, TaskRef(copied))))
+            chains.append(Chain(self._source(node, List(decode_bytes, TaskRef(copied)))))
         return self.closed(Stage(("decode",), token, chains))
+
+    def _source(self, node: Node, source: List, key: Any = None) -> List:
+        return List(steps.shared_source, source, key) if node.token in self._used_again else source
 
     def _key_condition(self, each: RuntimeFilter, own_task: bool) -> TaskRef | Task:
         built = self._broadcast_sides.get(token_of(each.source, each.join, each.side))
@@ -192,9 +208,11 @@ class Lowering(Builder):
 
     def _stored(self, node: plan.Stored) -> Stage:
         self.graph.update(node.graph)
-        if node.on_device and list(node.columns) == node.stored_schema.names:
+        if node.on_device and list(node.columns) == node.stored_schema.names and node.token not in self._used_again:
             return Stage((), node.token, [Chain.of_task(key) for key in node.keys])
-        chains = [Chain(List(Table.select, TaskRef(key), node.columns)) for key in node.keys]
+        chains = [
+            Chain(self._source(node, List(Table.select, TaskRef(key), node.columns), repr(key))) for key in node.keys
+        ]
         return Stage(("load",), node.token, chains)
 
     def _built(self, source: Node, join: JoinPlan, side: Side, probe: Node) -> TaskRef:

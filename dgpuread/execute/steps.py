@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from dgpuread.execute.running import gather
+from dgpuread.execute.running import Call, gather, invoke
 from dgpuread.execute.shuffle import Shuffled
 from dgpuread.expr.expressions import ColumnRef, Expression, Literal, col, joined
 from dgpuread.expr.lowering import result_type
@@ -19,7 +20,7 @@ from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.gather import slice_rows
 from dgpuread.ops.rows.mask import filter_rows
 from dgpuread.table.column import AnyColumn
-from dgpuread.table.stats import ScanStats
+from dgpuread.table.stats import ScanStats, counted_once
 from dgpuread.table.table import Table
 
 START_DELAY_SECONDS = 0.001
@@ -38,6 +39,15 @@ def after_delay(value: Any) -> Any:
 def all_of(conditions: Sequence[Expression | None]) -> Expression | None:
     terms = [condition for condition in conditions if condition is not None]
     return joined("and", terms) if terms else None
+
+
+def shared_source(source: Call, key: Any = None) -> Table:
+    """Returns the source's table, for a plan in which its scan statistics may reach a result by several ways.
+
+    `key` is that of a stored partition. Without one, each call is a read of its own.
+    """
+    table = invoke(source)
+    return replace(table, scan_stats=counted_once(table.scan_stats, uuid.uuid4().int if key is None else key))
 
 
 def stats_of(result: Table | BuiltSide | Shuffled) -> ScanStats:

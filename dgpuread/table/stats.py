@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -10,6 +12,7 @@ class ScanStats:
     """Counts from the scans behind a table. Those of several scans add up with `+`.
 
     A read puts them on its result, and so does each task of a frame. The operations on tables do not track them.
+    What a query reads once and uses in several places counts once.
     """
 
     bytes_read: int = 0
@@ -30,5 +33,33 @@ class ScanStats:
     pages_skipped_by_mask: int = 0  # among `pages_skipped`
     payloads_skipped: int = 0  # row groups, among `row_groups_read`, of which only the filter columns were read
 
+    # The part of the counts that each shared read made, by its name. It is not a field, so it is not shown or compared.
+    _shared: ClassVar[Mapping[Hashable, list[int]]] = {}
+
     def __add__(self, other: ScanStats) -> ScanStats:
-        return ScanStats(**{f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)})
+        totals = [own + added for own, added in zip(_counts(self), _counts(other), strict=True)]
+        in_both = [counts for name, counts in other._shared.items() if name in self._shared]
+        return _with_shared(_without(totals, in_both), {**self._shared, **other._shared})
+
+
+def counted_once(stats: ScanStats, name: Hashable) -> ScanStats:
+    """Returns the same counts as those of the shared read `name`, which any sum has only once."""
+    if name in stats._shared:
+        return stats
+    counts = _counts(stats)
+    return _with_shared(counts, {**stats._shared, name: _without(counts, stats._shared.values())})
+
+
+def _counts(stats: ScanStats) -> list[int]:
+    return [getattr(stats, each.name) for each in fields(stats)]
+
+
+def _without(counts: list[int], parts: Iterable[list[int]]) -> list[int]:
+    return [count - sum(taken) for count, *taken in zip(counts, *parts, strict=True)]
+
+
+def _with_shared(counts: list[int], shared: Mapping[Hashable, list[int]]) -> ScanStats:
+    stats = ScanStats(*counts)
+    if shared:
+        vars(stats)["_shared"] = shared
+    return stats

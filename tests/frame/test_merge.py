@@ -11,6 +11,7 @@ import pytest
 import dgpuread as dgr
 from dgpuread.execute import lower
 from dgpuread.ops.join.plan import HOWS
+from dgpuread.scan.scan import Scan
 from tests.frame.helpers import assert_like_pandas, plan_of
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array, random_table, write_files
 
@@ -179,6 +180,38 @@ def test_scan_stats_count_each_side_once(cpu_df, how, broadcast):
     left, right = cpu_df[["id", "qty"]].persist(), cpu_df[["id", "item", "day"]].persist()
     result = left.merge(right, how, broadcast=broadcast).groupby("item").qty.sum(split_out=2).sort_values("qty")
     assert result.compute().scan_stats == left.compute().scan_stats + right.compute().scan_stats
+
+
+SELF_USES = {
+    "a self-join": lambda df: df.merge(df, on="id"),
+    "a shuffled self-join": lambda df: df.merge(df, on="id", npartitions=3),
+    "a concat": lambda df: dgr.concat([df, df, df]),
+    "a shared groupby": lambda df: (sums := df.groupby("qty").id.sum(split_out=2).reset_index()).merge(sums, on="id"),
+    "one side of two joins": lambda df: dgr.concat([df.merge(df.assign(n=n), on="id") for n in (1, 2)]),
+}
+
+
+@pytest.mark.parametrize("use", SELF_USES)
+@pytest.mark.parametrize("options", [{}, {"blocksize": None}, {"fuse": False}], ids=str)
+@pytest.mark.parametrize("is_persisted", [False, True])
+def test_scan_stats_count_each_read_once_however_often_it_is_used(tmp_path, monkeypatch, use, options, is_persisted):
+    reads, read = [], Scan.read
+
+    def counted(*arguments):
+        reads.append(table := (yield from read(*arguments)))
+        return table
+
+    monkeypatch.setattr(Scan, "read", counted)
+    files = write_files(pa.table({"id": range(90), "qty": [1, 2, 3] * 30}), tmp_path, 3)
+    df = dgr.read_parquet(files, device="cpu", **options)
+    found = SELF_USES[use](df.persist() if is_persisted else df).compute().scan_stats
+    assert found.row_groups_read == sum(table.scan_stats.row_groups_read for table in reads) > 0
+
+
+def test_results_that_are_computed_together_each_report_the_scan_that_they_share(cpu_df):
+    stored = cpu_df.persist()
+    rows, pairs = dask.compute(stored, stored.merge(stored, on="id"))
+    assert rows.scan_stats == pairs.scan_stats == cpu_df.compute().scan_stats
 
 
 def test_an_output_larger_than_the_gpu_is_reduced_in_morsels(memory_limit):
