@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import posixpath
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,6 +41,7 @@ _DEFAULTS = {"write_page_index": True, "write_page_checksum": True}  # where our
 
 T = TypeVar("T")
 logger = logging.getLogger("dgpuread")
+_deriving_format = threading.Lock()  # The files of a write start together, and only the first should derive its format.
 
 
 def check_options(schema: pa.Schema, options: Mapping[str, Any]) -> None:
@@ -64,7 +66,9 @@ def write_file(
         if foreign := options_only_pyarrow_has(options):
             logger.info("pyarrow writes %s on the host, because the GPU encoder lacks %s", path, ", ".join(foreign))
         else:
-            parts = encode_file(table.column_data, rows, _file_format(_FormatKey.of(table.schema, options, metadata)))
+            with _deriving_format:
+                file_format = _file_format(_FormatKey.of(table.schema, options, metadata))
+            parts = encode_file(table.column_data, rows, file_format)
             try:
                 with created(filesystem, path) as file, contextlib.closing(parts):
                     return _write_overlapped(parts, file)

@@ -1,5 +1,6 @@
 import json
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -84,6 +85,21 @@ def test_a_large_table_on_the_gpu_is_written_as_several_files(device, tmp_path, 
     assert list(map(len, parts)) == ([33, 33, 34] if device == "gpu" else [100])
     assert pa.concat_tables(parts).to_pylist() == expected.to_pylist()
     assert write_rows(range(7, 9)).to_pylist() == expected[7:9].to_pylist()
+
+
+def test_files_that_start_together_derive_their_format_once(tmp_path, monkeypatch):
+    derived, empty_footer = [], write_module.empty_footer
+
+    def slow_footer(*arguments):
+        derived.append(arguments)
+        time.sleep(0.05)
+        return empty_footer(*arguments)
+
+    monkeypatch.setattr(write_module, "empty_footer", slow_footer)
+    table, stamp = dgr.Table.from_arrow(pa.table({"x": [1, 2]}), "gpu"), {b"folder": bytes(tmp_path)}
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: write_file(table, LOCAL, str(tmp_path / name), {}, stamp), "abcd"))
+    assert len(derived) == 1
 
 
 def test_schemas_that_differ_only_in_field_ids_keep_them(tmp_path):
