@@ -8,7 +8,7 @@ import json
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ import pyarrow as pa
 from benchmarks import workloads
 
 OURS = "dgpuread"
+CLOSE_RACE_REPEATS = 3  # how many times as many runs two contenders get when they differ by little
 
 
 def seconds(function: Callable[[], Any]) -> tuple[float, Any]:
@@ -50,6 +51,15 @@ class Case:
             runs.append(elapsed)
         self.add(who, runs[warm_up:], **settings)
         return result
+
+    def time_in_turn(self, functions: Mapping[str, Callable[[], Any]]) -> None:
+        """Like `time`, for contenders whose difference is near the noise. They alternate, and get more runs."""
+        runs: dict[str, list[float]] = {who: [] for who in functions}
+        for _ in range(1 + CLOSE_RACE_REPEATS * self.repeats):
+            for who, function in functions.items():
+                runs[who].append(seconds(function)[0])
+        for who, own in runs.items():
+            self.add(who, own[1:])
 
     def add(self, who: str, runs: list[float], **settings: Any) -> None:
         """Record times that were taken some other way, in seconds."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import json
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,11 @@ def run(bench: Bench) -> None:
                 table = write(Path(folder), files, deletes)
                 frame = case.time("opening", lambda: read(table, device=bench.device))  # noqa: B023
                 plain = dgr.read_parquet(files, device=bench.device)
-                case.time("folder", _computing(plain))
-                case.note(rows=case.time(OURS, _computing(frame)))
+                case.time_in_turn({"folder": plain.compute, OURS: frame.compute})
                 case.goal("x folder", case.record["ms"][OURS] / case.record["ms"]["folder"], at_most=at_most)
                 if bench.check != "none":
                     found = frame[[CHECKED_COLUMN]].to_arrow()
                     case.check(_totals(found[0]), _totals(_live_values(files, deletes)))
-
-
-def _computing(frame: dgr.DataFrame) -> Callable[[], int]:
-    return lambda: len(frame.compute())
 
 
 def _live_values(files: list[str], deletes: Deletes) -> pa.ChunkedArray:

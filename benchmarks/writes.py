@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import shutil
@@ -91,8 +92,8 @@ def time_rewrite(bench: Bench, workload: str, root: Path) -> None:
             case.speedup(cudf_peer.NAME, at_least=2)
     with bench.case("read back", workload) as case:
         _rewrite_with_pyarrow(_files(ours), theirs)
-        for who, folder in (OURS, ours), ("pyarrow's files", theirs):
-            case.time(who, lambda folder=folder: dgr.read_table(_files(folder), device=bench.device))
+        read = functools.partial(dgr.read_table, device=bench.device)
+        case.time_in_turn({OURS: lambda: read(_files(ours)), "pyarrow's files": lambda: read(_files(theirs))})
         case.speedup("pyarrow's files", at_least=1)
         case.goal("x pyarrow's size", file_bytes(_files(ours)) / file_bytes(_files(theirs)), at_most=1.1)
 
