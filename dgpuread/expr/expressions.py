@@ -90,9 +90,9 @@ class Call(_Node):
 
     def __post_init__(self) -> None:
         args = tuple(map(as_expression, self.args))
-        depth, columns, ops = 0, frozenset[str](), frozenset([self.op])
+        depth, columns, ops = 0, _Node.columns, _set_of(self.op)
         for arg in args:
-            depth, columns, ops = max(depth, arg.depth), columns | arg.columns, ops | arg.ops
+            depth, columns, ops = max(depth, arg.depth), _union(columns, arg.columns), _union(ops, arg.ops)
         if depth >= MAX_DEPTH:
             raise UnsupportedError(f"an expression may be nested {MAX_DEPTH} deep at most")
         vars(self).update(args=args, depth=depth + 1, columns=columns, ops=ops)
@@ -126,6 +126,16 @@ class Call(_Node):
 
 
 Expression = ColumnRef | Literal | Call
+
+
+@functools.cache
+def _set_of(op: str) -> frozenset[str]:
+    return frozenset([op])
+
+
+def _union(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+    """Reuses a set where it can, because each new one is more work for the garbage collector in a wide frame."""
+    return b if a <= b else a if b <= a else a | b
 
 
 def _digest(content: bytes) -> bytes:

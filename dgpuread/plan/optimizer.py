@@ -220,7 +220,7 @@ def prune_columns(node: Node, needed: set[str]) -> Node:
         case plan.Project():
             columns = tuple((name, value) for name, value in node.columns if name in needed)
             source = prune_columns(node.input, {name for _, value in columns for name in columns_of(value)})
-            narrowed = plan.Project((source,), columns)
+            narrowed = node if keeps_all and source is node.input else plan.Project((source,), columns)
             return source if narrowed.only_selects and source.schema.names == kept else narrowed
         case plan.Filter():
             return replace(node, inputs=(prune_columns(node.input, needed | columns_of(node.predicate)),))
