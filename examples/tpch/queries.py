@@ -9,6 +9,7 @@ written, so each query starts with its most selective table.
 """
 
 import argparse
+import functools
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -17,8 +18,9 @@ import dgpuread as dgr
 
 
 def reader(folder, **options):
-    """`read` for a folder that holds a folder of Parquet files for each table."""
-    return lambda table: dgr.read_parquet(str(Path(folder) / table), **options)
+    """`read` for a folder that holds a folder of Parquet files for each table. It opens each table once."""
+    opened = functools.cache(lambda table: dgr.read_parquet(str(Path(folder) / table), **options))
+    return lambda table: opened(table).copy()
 
 
 def discounted(items):
