@@ -68,10 +68,6 @@ class Stage:
     def name(self) -> str:
         return f"{'-'.join(self.labels) or 'select'}-{self.token}"
 
-    @property
-    def is_one_table(self) -> bool:
-        return len(self) == 1 and not self.chains[0].in_morsels
-
     def named(self, label: str, *settings: Any) -> Stage:
         labels = self.labels if label in self.labels or not label else (*self.labels, label)
         return Stage(labels, token_of(self.token, label, settings), self.chains)
@@ -90,6 +86,11 @@ class Stage:
         chains = self.gathered().chains
         chains = [chain.then(List(each, function, *arguments, i), False) for i, chain in enumerate(chains)]
         return replace(self.named(label, function.__name__), chains=chains)
+
+    def then_on_morsels(self, label: str, function: Callable[..., Any], *arguments: Any) -> Stage:
+        """Adds a step that takes all the morsels of a partition, and makes one table of them."""
+        step = List(function, *arguments)
+        return replace(self.named(label), chains=[chain.then(step, False) for chain in self.chains])
 
     def gathered(self) -> Stage:
         """Makes one table of each partition, for a step that needs the whole of it."""

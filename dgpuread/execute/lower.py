@@ -315,16 +315,14 @@ class Lowering(Builder):
             partials = stage.then("aggregate", grouping.partial)
             return self._bring_together(node, partials, "combine", grouping.combine).then("finish", grouping.finish)
         if any(chain.in_morsels for chain in stage.chains):
-            step = List(grouping.apply_to_morsels)
-            return replace(stage.named("aggregate"), chains=[chain.then(step, False) for chain in stage.chains])
+            return stage.then_on_morsels("aggregate", grouping.apply_to_morsels)
         return stage.then("aggregate", grouping.apply)
 
     def _distinct(self, node: plan.Distinct) -> Stage:
         step = ("distinct", distinct, node.keys, node.keep)
-        stage = self._input(node).then(*step)
-        if not self._has_whole_groups(node, stage):
-            return self._bring_together(node, stage, *step).then(*step)
-        return stage.gathered().then(*step) if any(chain.in_morsels for chain in stage.chains) else stage
+        if self._has_whole_groups(node, stage := self._input(node)):
+            return stage.then_on_morsels("distinct", steps.reduced, *step[1:])
+        return self._bring_together(node, stage.then(*step), *step).then(*step)
 
     def _has_whole_groups(self, node: plan.Grouping, stage: Stage) -> bool:
         """Whether no key of the input is in two partitions, so that each can be finished by itself."""
@@ -343,8 +341,9 @@ class Lowering(Builder):
         stage, order = self._input(node), (node.ascending, node.na_position)
         if node.limit is not None:
             step = ("top", sort.top_k, node.limit, node.by, *order)
-            stage = stage.then(*step)
-            return stage if stage.is_one_table else self.tree(stage, MAX_FAN_IN, *step).then(*step)
+            if len(stage) == 1:
+                return stage.then_on_morsels("top", steps.reduced, *step[1:])
+            return self.tree(stage.then(*step), MAX_FAN_IN, *step).then(*step)
         if not isinstance(node.input, plan.Shuffle):
             return self.coalesced(stage, 1).then("sort", sort.sort_table, node.by, *order)
         stage, count = self.closed(stage), node.input.buckets

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from dgpuread.execute.running import Call, gather, invoke
+from dgpuread.execute.running import Call, Morsels, each, gather, invoke, whole
 from dgpuread.execute.shuffle import Shuffled
 from dgpuread.expr.expressions import ColumnRef, Expression, Literal, col, joined
 from dgpuread.expr.lowering import result_type
@@ -73,6 +73,12 @@ def attach(table: Table, row: Table, schema: pa.Schema) -> Table:
 
 def with_schema(table: Table, schema: pa.Schema) -> Table:
     return replace(table, schema=schema)
+
+
+def reduced(morsels: Morsels, reduce: Callable[..., Table], *arguments: Any) -> Table:
+    """Applies `reduce` to each morsel and, if there are several, to their results together."""
+    results = list(each(morsels, reduce, *arguments))
+    return results[0] if len(results) == 1 else reduce(whole(results), *arguments)
 
 
 def first_rows(table: Table, rows: int) -> Table:
