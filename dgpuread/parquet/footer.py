@@ -141,8 +141,8 @@ class Footers:
 def _all_dictionary(tables: dict[str, np.ndarray]) -> np.ndarray:
     """Returns which chunks have only dictionary-encoded data pages."""
     chunks, stats = tables["message"], tables["encoding_stats"]
-    is_data = np.isin(stats["type"], (PageType.DATA_PAGE, PageType.DATA_PAGE_V2)) & (stats["count"] != 0)
-    is_codes = np.isin(stats["encoding"], (Encoding.PLAIN_DICTIONARY, Encoding.RLE_DICTIONARY))
+    is_data = ((stats["type"] == PageType.DATA_PAGE) | (stats["type"] == PageType.DATA_PAGE_V2)) & (stats["count"] != 0)
+    is_codes = (stats["encoding"] == Encoding.PLAIN_DICTIONARY) | (stats["encoding"] == Encoding.RLE_DICTIONARY)
     owner = np.repeat(np.arange(len(chunks)), chunks["encoding_stats"])
     coded = np.bincount(owner[is_data & is_codes], minlength=len(chunks)) > 0
     other = np.bincount(owner[is_data & ~is_codes], minlength=len(chunks)) > 0

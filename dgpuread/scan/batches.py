@@ -40,6 +40,9 @@ def row_group_runs(scan: Scan, target_bytes: int) -> Iterator[tuple[np.ndarray, 
     positions = row_groups.positions_of(scan.rows)
     sizes = decoded_bytes(row_groups, scan.needed_keys(), positions) * row_groups.share_of(scan.rows, positions)
     offsets = offsets_from_counts(np.ceil(sizes))
+    if len(positions) and offsets[-1] <= target_bytes:
+        yield positions, offsets[-1]
+        return
     starts_file = np.diff(row_groups.files[positions], prepend=-1) != 0
     first_of_file = np.maximum.accumulate(np.where(starts_file, np.arange(len(positions)), 0))
     first = 0

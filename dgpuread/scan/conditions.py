@@ -109,8 +109,9 @@ class Test:
         match self.op:
             case "isin":
                 ranks.sort()
-                hit = np.isin(low, ranks, kind="table") | np.isin(high, ranks, kind="table")
-                return np.searchsorted(ranks, high, "right") > np.searchsorted(ranks, low), ~(hit & (low == high)), hit
+                below_low, up_to_high = ranks.searchsorted(low), ranks.searchsorted(high, "right")
+                hit = (ranks.searchsorted(low, "right") > below_low) | (ranks.searchsorted(high) < up_to_high)
+                return up_to_high > below_low, ~(hit & (low == high)), hit
             case "startswith":
                 first, after = (*ranks, np.inf)[:2]
                 hit_low, hit_high = ((end >= first) & (end < after) for end in (low, high))

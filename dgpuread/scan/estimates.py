@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -39,14 +39,15 @@ ALWAYS_WORTH_SKIPPING_SHARE = 0.5  # of the payload, whatever its size, since th
 DEFAULT_SKIPPED_SHARE = 0.05
 
 T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 _LIMITS = ("lt", "le", "gt", "ge")
 _STRING_SIZES = Message("the footer", {3: {12: {5: Binary("max"), 6: Binary("min")}, 16: {1: "bytes"}}})
 
 
-def _remembered(estimate: Callable[[RowGroupSet, str, np.ndarray], T]) -> Callable[[RowGroupSet, str, np.ndarray], T]:
+def _remembered(estimate: Callable[[RowGroupSet, K, np.ndarray], T]) -> Callable[[RowGroupSet, K, np.ndarray], T]:
     @functools.wraps(estimate)
-    def cached(row_groups: RowGroupSet, key: str, positions: np.ndarray) -> T:
+    def cached(row_groups: RowGroupSet, key: K, positions: np.ndarray) -> T:
         return row_groups.remembered((estimate, key, positions.tobytes()), lambda: estimate(row_groups, key, positions))
 
     return cached
@@ -54,6 +55,11 @@ def _remembered(estimate: Callable[[RowGroupSet, str, np.ndarray], T]) -> Callab
 
 def decoded_bytes(row_groups: RowGroupSet, keys: Sequence[Key], positions: np.ndarray) -> np.ndarray:
     """Returns about how much device memory these columns take, in each of these row groups."""
+    return _decoded_bytes(row_groups, tuple(keys), positions)
+
+
+@_remembered
+def _decoded_bytes(row_groups: RowGroupSet, keys: tuple[Key, ...], positions: np.ndarray) -> np.ndarray:
     rows, sizes = row_groups.stops - row_groups.starts, np.zeros(len(row_groups.groups))
     for stored in row_groups.stored(keys, positions):
         values = row_groups.footers.chunks["values"][stored.chunks]  # NumPy is much slower to pick whole records

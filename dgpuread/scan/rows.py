@@ -57,7 +57,13 @@ class Rows:
         return bool(len(self.starts))
 
     def __and__(self, other: Rows) -> Rows:
-        return self if other is self or not self else Rows(*self.overlaps(other.starts, other.stops)[1:])
+        if other is self or not self or other._covers(self):
+            return self
+        return other if not other or self._covers(other) else Rows(*self.overlaps(other.starts, other.stops)[1:])
+
+    def _covers(self, other: Rows) -> bool:
+        """Whether this is a single interval, as most sets are, that holds all of `other`, which is not empty."""
+        return len(self.starts) == 1 and self.starts[0] <= other.starts[0] and other.stops[-1] <= self.stops[0]
 
     def __or__(self, other: Rows) -> Rows:
         return Rows.union([self, other])
@@ -80,6 +86,8 @@ class Rows:
 
     def within(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Returns how many rows of this set lie in each interval."""
+        if len(self.starts) == 1:
+            return np.maximum(np.minimum(stops, self.stops) - np.maximum(starts, self.starts), 0)
         return self.below(stops) - self.below(starts)
 
     def slice(self, first: int, stop: int) -> Rows:
