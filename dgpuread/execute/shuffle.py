@@ -21,7 +21,7 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.cuda import driver
 from dgpuread.execute import spill
-from dgpuread.execute.running import Call, Morsels, invoke
+from dgpuread.execute.running import CONCURRENT_TASKS, Call, Morsels, invoke
 from dgpuread.ops.rows.concat import concat
 from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.shards import concat_shards
@@ -29,6 +29,8 @@ from dgpuread.table.packed import fields_of, table_of
 from dgpuread.table.shards import Shard
 from dgpuread.table.stats import ScanStats
 from dgpuread.table.table import Table
+
+SPLIT_COPIES = 2  # Cutting a table into shards makes a sorted copy of it, and then the shards.
 
 # Takes a bucket and the numbers of the inputs that each worker holds, and returns the bucket's tables by input.
 Fetch = Callable[[int, Mapping[str, Sequence[int]]], Mapping[int, Table]]
@@ -48,6 +50,8 @@ class Shuffled(NamedTuple):
 
 def make_buckets(table: Table, split: Call) -> Shuffled:
     """`split` gives a list of the same length for every input, in which None stands for an empty bucket."""
+    if table.device == "gpu":  # The tasks beside this one are likely to need as much room, unless it is very large.
+        spill.free_up(min(CONCURRENT_TASKS * SPLIT_COPIES * table.nbytes, cuda.budget.capacity() // 2))
     parts: list[Table | None] = invoke(split, table)
     tables = {bucket: part for bucket, part in enumerate(parts) if part is not None and part.num_rows}
     nbytes = np.zeros(len(parts), np.int64)
@@ -100,15 +104,17 @@ def concatenated(tables: Sequence[Table]) -> Table:
     with cuda.stream_scope():
         held = driver.thread.held
         held_before = len(held)
-        shards = [table for table in tables if isinstance(table, Shard) and table.schema.equals(tables[0].schema)]
-        if len(shards) == len(tables):
-            buffers = spill.shard_buffers(shards)
+        shards = [table for table in tables if isinstance(table, Shard)]
+        buffers = spill.shard_buffers(shards)
+        if len(shards) == len(tables) and all(shard.schema.equals(tables[0].schema) for shard in shards):
             result = concat_shards(shards, buffers)
             cuda.synchronize()
             del held[held_before:]
             return result
         spill.restore(tables)
-        plain = [table_of(table.column_data, fields_of(table)) for table in tables]  # These cannot be spilled.
+        unpacked = map(Shard.columns_in, shards, buffers)
+        # These tables cannot be spilled.
+        plain = [table_of(next(unpacked) if isinstance(it, Shard) else it.column_data, fields_of(it)) for it in tables]
         result = concat(plain)
         cuda.synchronize()
         # The result may still share memory with the inputs, such as a dictionary, and that has to stay held.

@@ -1,8 +1,8 @@
 """Moves tables that wait between tasks out of device memory: to host memory first, and from there to disk.
 
 `spillable` turns a Table into a SpillableTable. When those of a process hold more device memory than the limit, the
-oldest are packed into one host array, a SpilledBytes. Reading its data brings a table back. The host copy is kept, so
-spilling the same table again costs nothing. This works the same on Dask's threads and in a worker.
+oldest are packed and compressed into one host array, a SpilledBytes. Reading its data brings a table back. The host
+copy is kept, so spilling the same table again costs nothing. This works the same on Dask's threads and in a worker.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,15 @@ import pyarrow as pa
 
 from dgpuread import arguments, cuda
 from dgpuread.cuda import driver
-from dgpuread.cuda.staging import PinnedStaging
+from dgpuread.decode.allocation import groups_within
 from dgpuread.errors import OutOfMemoryError
 from dgpuread.execute.tiers import Item, Tier
 from dgpuread.io.fetch import fetch
 from dgpuread.io.sources import RANGE, Sources
 from dgpuread.plan.strategy import MEMORY_SETTING
+from dgpuread.table import compressed
 from dgpuread.table.column import DeviceColumn
+from dgpuread.table.compressed import SHEET_BYTES, Excerpt
 from dgpuread.table.message import members_of
 from dgpuread.table.packed import PackedColumns, Packer, fields_of, table_of
 from dgpuread.table.shards import Shard, ShardSource
@@ -42,8 +45,6 @@ BUDGET_SHARE = 1 / 3  # of a budget, for tables between tasks. The rest is for t
 GPU_SHARE = 1 / 2  # the same for a GPU that has no budget
 HOST_SHARE = 0.4  # of host memory. Dask pauses a worker at 0.8, and running tasks need some as well
 BATCH_SHARE = 1 / 16  # of the device limit is spilled at once, so that small tables share a copy
-WINDOW_BYTES = 256 << 20  # of device memory to pack into
-PINNED_WINDOW_BYTES = 16 << 20  # used instead when the device has no room for that
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Limits:
 
 
 limits = Limits()
-spilled_bytes: Counter[str] = Counter()  # how much has gone to "host" and to "disk"
+spilled_bytes: Counter[str] = Counter()  # how much has gone to "host" and to "disk", once compressed
 
 
 def setting(name: str) -> int | None:
@@ -86,16 +87,28 @@ def _scratch_folder(parent: str) -> Any:
 
 
 class SpilledBytes(Item):
-    """The packed bytes of some tables, in host memory or in a file. They last as long as any of those tables."""
+    """The packed bytes of some tables, compressed, in host memory or a file. They last as long as any of the tables."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, offsets: np.ndarray) -> None:
         self._place: np.ndarray | str = array
+        self._offsets = offsets  # of the sheets. They stay in memory, where they take 1/512 of the tables' size
         self.nbytes = array.nbytes
 
     def allocations(self) -> Iterable[tuple[object, int]]:
         return [(self._place, self.nbytes)]
 
+    def excerpt(self, start: int, nbytes: int) -> Excerpt:
+        """Takes a range of the packed bytes."""
+        first, skip = divmod(start, SHEET_BYTES)
+        offsets = self._offsets[first : cuda.blocks_for(start + nbytes, SHEET_BYTES) + 1]
+        begin, end = offsets.item(0), offsets.item(-1)
+        return Excerpt(self._stored(begin, end - begin), offsets, skip, nbytes)
+
     def read(self, start: int, nbytes: int) -> np.ndarray:
+        """A range of the packed bytes, decompressed without the GPU."""
+        return compressed.decompress_on_host(self.excerpt(start, nbytes))
+
+    def _stored(self, start: int, nbytes: int) -> np.ndarray:
         place = self._place
         if isinstance(place, np.ndarray):
             return place[start : start + nbytes]
@@ -111,7 +124,7 @@ class SpilledBytes(Item):
         descriptor, path = tempfile.mkstemp(prefix="dgpuread-spill-", dir=folder)
         try:
             with open(descriptor, "wb") as file:
-                file.write(self.read(0, self.nbytes).data)
+                file.write(self._stored(0, self.nbytes).data)
         except OSError as error:
             os.unlink(path)
             error.add_note(f"tables were being spilled to {parent}; Dask's temporary-directory chooses another folder")
@@ -119,6 +132,9 @@ class SpilledBytes(Item):
         weakref.finalize(self, _remove, path, os.getpid()).atexit = False
         self._place = path
         spilled_bytes["disk"] += self.nbytes
+
+
+SpilledRange = tuple[SpilledBytes, int, int]  # with the start and the size of a range of its packed bytes
 
 
 def _remove(path: str, owner_pid: int) -> None:
@@ -198,13 +214,17 @@ class _SpillableSource(ShardSource):
         return columns[0].data.view(start, nbytes)
 
     def view(self, start: int, nbytes: int) -> cuda.Buffer:
-        return self.on_device(start, nbytes) or _upload_making_room([self.download(start, nbytes)])
+        return self.on_device(start, nbytes) or _upload_making_room([self.spilled_range(start, nbytes)])
+
+    def spilled_range(self, start: int, nbytes: int) -> SpilledRange:
+        assert self._storage.spilled is not None
+        spilled, packed = self._storage.spilled
+        return spilled, packed.start + start, nbytes
 
     def download(self, start: int, nbytes: int) -> np.ndarray:
         if self._storage.spilled is None:
             return super().download(start, nbytes)
-        spilled, packed = self._storage.spilled
-        return spilled.read(packed.start + start, nbytes)
+        return SpilledBytes.read(*self.spilled_range(start, nbytes))
 
 
 def spillable(value: Any) -> Any:
@@ -261,16 +281,17 @@ def shard_buffers(shards: Sequence[Shard]) -> list[cuda.Buffer]:
     found, missing = {}, {}
     for position, shard in enumerate(shards):
         source, place = shard.source, (shard.start, shard.packed_bytes)
-        buffer = source.on_device(*place) if isinstance(source, _SpillableSource) else source.view(*place)
-        if buffer:
+        if not isinstance(source, _SpillableSource):
+            found[position] = source.view(*place)
+        elif buffer := source.on_device(*place):
             found[position] = buffer
         else:
-            missing[position] = source.download(*place)
+            missing[position] = source.spilled_range(*place)
     uploaded = _upload_making_room(list(missing.values())) if missing else cuda.empty(0)
     start = 0
-    for position, array in missing.items():
-        found[position] = uploaded.view(start, len(array))
-        start += len(array)
+    for position, (_, _, nbytes) in missing.items():
+        found[position] = uploaded.view(start, nbytes)
+        start += nbytes
     return [found[position] for position in range(len(shards))]
 
 
@@ -285,6 +306,12 @@ def spill_all() -> None:
     _spill_down_to(0)
 
 
+def free_up(nbytes: int) -> None:
+    """Spill waiting tables until `nbytes` of the budget are free, or none is left."""
+    if (lacking := nbytes - cuda.budget.available()) > 0:
+        _spill_down_to(max(0, _on_device.usage.in_use - lacking))
+
+
 def allocate(nbytes: int) -> cuda.Buffer:
     """A buffer for tables that are about to arrive. Others are spilled to make room for it."""
     return _with_room(nbytes, lambda: cuda.empty(nbytes))
@@ -293,11 +320,10 @@ def allocate(nbytes: int) -> cuda.Buffer:
 def _with_room(nbytes: int, make: Callable[[], cuda.Buffer]) -> cuda.Buffer:
     """Spill enough tables for `nbytes`, and call `make`. If memory still runs out, spill them all and call it again."""
     _make_room(nbytes)
-    try:
+    with suppress(OutOfMemoryError):  # The second call starts once the exception has let go of the first one's memory.
         return make()
-    except OutOfMemoryError:
-        spill_all()
-        return make()
+    spill_all()
+    return make()
 
 
 def _make_room(nbytes: int) -> None:
@@ -328,29 +354,11 @@ def _copy_to_host(storages: Sequence[_Storage]) -> None:
         return
     packer = Packer()
     places = [packer.add(storage.columns or ()) for storage in storages]
-    spilled = SpilledBytes(_packed_on_host(packer))
+    spilled = SpilledBytes(*compressed.compress(packer))
     for storage, packed in zip(storages, places, strict=True):
         storage.spilled = spilled, packed
     _on_host.add(spilled)
     spilled_bytes["host"] += spilled.nbytes
-
-
-def _packed_on_host(packer: Packer) -> np.ndarray:
-    array, pinned = np.empty(packer.nbytes, np.uint8), None
-    try:
-        window = cuda.empty(min(packer.nbytes, WINDOW_BYTES))
-    except OutOfMemoryError:
-        pinned = PinnedStaging(min(packer.nbytes, PINNED_WINDOW_BYTES))
-        window = pinned.buffer
-    for start in range(0, packer.nbytes, max(1, window.nbytes)):
-        part = array[start : start + window.nbytes]
-        packer.write(start, window.view(0, len(part)))
-        if pinned is None:
-            cuda.download_into(window.view(0, len(part)), part)
-        else:
-            cuda.synchronize()
-            part[:] = pinned.bytes[: len(part)]
-    return array
 
 
 def _trim_host() -> None:
@@ -368,8 +376,7 @@ def _trim_host() -> None:
 def _bring_back(storages: Iterable[_Storage]) -> list[tuple[DeviceColumn, ...]]:
     """The columns of spilled tables, in one new buffer. Two threads may both restore a table, and both get columns."""
     places = [(storage, *storage.spilled) for storage in storages if storage.spilled]
-    arrays = [spilled.read(packed.start, packed.nbytes) for _, spilled, packed in places]
-    buffer = _upload_making_room(arrays)
+    buffer = _upload_making_room([(spilled, packed.start, packed.nbytes) for _, spilled, packed in places])
     cuda.synchronize()  # other threads can use the columns as soon as they are stored below
     restored, start = [], 0
     for storage, _, packed in places:
@@ -384,8 +391,26 @@ def _bring_back(storages: Iterable[_Storage]) -> list[tuple[DeviceColumn, ...]]:
 
 
 @cuda.stream_scope()
-def _upload_making_room(arrays: list[np.ndarray]) -> cuda.Buffer:
-    return _with_room(sum(map(len, arrays)), lambda: _upload(arrays))
+def _upload_making_room(ranges: list[SpilledRange]) -> cuda.Buffer:
+    total = sum(nbytes for _, _, nbytes in ranges)
+    return _with_room(total, lambda: _decompress_into(cuda.empty(total), ranges))
+
+
+def _decompress_into(target: cuda.Buffer, ranges: list[SpilledRange]) -> cuda.Buffer:
+    """Fill `target` with the ranges, end to end. Their compressed bytes are on the device a window at a time."""
+    window = max(1, min(compressed.WINDOW_BYTES, cuda.budget.available() // 2) // SHEET_BYTES) * SHEET_BYTES
+    parts = [
+        (spilled, start + done, min(window, nbytes - done))
+        for spilled, start, nbytes in ranges
+        for done in range(0, nbytes, window)
+    ]
+    filled = 0
+    # A part may need a further sheet at each end.
+    for group in groups_within([nbytes + 2 * SHEET_BYTES for _, _, nbytes in parts], window):
+        excerpts = [spilled.excerpt(start, nbytes) for spilled, start, nbytes in parts[group]]
+        compressed.decompress(excerpts, _upload([excerpt.sheets for excerpt in excerpts]), target.view(filled))
+        filled += sum(excerpt.nbytes for excerpt in excerpts)
+    return target
 
 
 def _upload(arrays: list[np.ndarray]) -> cuda.Buffer:

@@ -100,15 +100,20 @@ class Packer:
             self.nbytes += buffer.nbytes + -buffer.nbytes % ALIGNMENT_BYTES
         return start
 
+    def on_device(self) -> tuple[bytes, cuda.Buffer]:
+        """Returns the `Buffers` struct of packed.cuh, and the memory that it points to, which the caller must hold."""
+        count, sources = len(self._buffers), self._buffers
+        lists = [[source.ptr for source in sources], [source.nbytes for source in sources], self._starts]
+        uploaded = cuda.upload(np.array(lists, np.int64))
+        places = {name: uploaded.view(8 * count * row) for row, name in enumerate(["sources", "sizes", "starts"])}
+        return KERNELS.pack("Buffers", count=count, **places), uploaded
+
+    @cuda.stream_scope()
     def write(self, start: int, window: cuda.Buffer) -> None:
         """Fill `window` with the packed bytes from `start` on. Both its size and `start` are multiples of 64."""
-        count, sources = len(self._buffers), self._buffers
-        with cuda.stream_scope():
-            lists = [[source.ptr for source in sources], [source.nbytes for source in sources], self._starts]
-            uploaded = cuda.upload(np.array(lists, np.int64))
-            arrays = [uploaded.view(8 * count * row) for row in range(len(lists))]
-            grid = cuda.blocks_for(window.nbytes, KERNELS.constant("TILE_BYTES")), KERNELS.constant("THREADS")
-            KERNELS.launch("pack_buffers", *grid, *arrays, count, start, window.nbytes, window)
+        buffers, _lists = self.on_device()
+        grid = cuda.blocks_for(window.nbytes, KERNELS.constant("TILE_BYTES")), KERNELS.constant("THREADS")
+        KERNELS.launch("pack_buffers", *grid, buffers, start, window.nbytes, window)
 
 
 def _column_spans(column: DeviceColumn, place: Callable[[cuda.Buffer | None], Span]) -> ColumnSpans:

@@ -76,10 +76,14 @@ class Shard(Table):
 
     @property
     def column_data(self) -> tuple[DeviceColumn, ...]:
-        columns = self._columns or self._packed().on_device(self.source.view(self.start, self.packed_bytes))
+        columns = self._columns or self.columns_in(self.source.view(self.start, self.packed_bytes))
         if type(self.source) is ShardSource:  # a source that can be spilled must not be kept on the device
             vars(self)["_columns"] = columns
         return columns
+
+    def columns_in(self, buffer: cuda.Buffer) -> tuple[DeviceColumn, ...]:
+        """The columns, as views of a buffer that holds this shard's bytes."""
+        return self._packed().on_device(buffer)
 
     @property
     def nbytes(self) -> int:

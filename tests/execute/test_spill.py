@@ -14,14 +14,17 @@ import pytest
 import dgpuread as dgr
 from dgpuread import cuda
 from dgpuread.execute import spill
-from dgpuread.execute.shuffle import concatenated
+from dgpuread.execute.shuffle import concatenated, make_buckets
+from dgpuread.ops.rows.partition import partition
+from dgpuread.table.shards import Shard
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_table
 
-TABLE_BYTES = 80_000
+TABLE_BYTES, SPILLED_BYTES = 20 * 4096, 20 * (16 + 4096)
 
 
-def numbers(start):
-    return pa.table({"k": np.arange(start, start + TABLE_BYTES // 8)})
+def numbers(seed):
+    """Random bits, which do not compress."""
+    return pa.table({"k": np.frombuffer(np.random.default_rng(seed).bytes(TABLE_BYTES), np.int64)})
 
 
 def waiting(count):
@@ -55,12 +58,12 @@ def test_tables_go_to_the_host_and_then_to_disk_and_leave_nothing_behind(limits)
     before = cuda.budget.in_use
     tables = waiting(8)
     assert cuda.budget.in_use - before == 2 * TABLE_BYTES
-    assert spill.spilled_bytes == {"host": 6 * TABLE_BYTES, "disk": 3 * TABLE_BYTES}
+    assert spill.spilled_bytes == {"host": 6 * SPILLED_BYTES, "disk": 3 * SPILLED_BYTES}
     assert [path.stat().st_mode & 0o077 for path in limits()] == [0] * 3
     for start in [*range(8)] * 2:
         assert_same(tables[start], numbers(start))
         assert cuda.budget.in_use - before <= 2 * TABLE_BYTES
-    assert spill.spilled_bytes["host"] == 8 * TABLE_BYTES  # each was copied out only once
+    assert spill.spilled_bytes["host"] == 8 * SPILLED_BYTES  # each was copied out only once
     tables.clear()
     assert (cuda.budget.in_use, spill._on_host.usage.in_use, limits()) == (before, 0, [])
 
@@ -76,6 +79,34 @@ def test_every_type_survives_even_when_the_device_has_no_room_to_pack(memory_lim
     spill.restore(value)
     for (table, _), rows in zip(value["parts"], (40, 0, 3), strict=True):
         assert_same(table, source[:rows])
+
+
+def test_a_table_comes_back_with_little_more_room_than_its_own(memory_limit):
+    [table] = waiting(1)
+    spill.spill_all()
+    memory_limit(TABLE_BYTES + 10_000)
+    assert_same(table, numbers(0))
+
+
+def test_waiting_tables_make_way_for_a_table_that_is_cut_into_shards(memory_limit):
+    tables = waiting(2)
+    table = dgr.Table.from_arrow(numbers(2), "gpu")
+    memory_limit(5 * TABLE_BYTES // 2)
+    [buckets] = make_buckets(table, [partition, ["k"], 8]).places
+    assert [type(bucket) for bucket in buckets.values()] == [Shard] * 8
+    assert list(map(spill.has_spilled, tables)) == [True, False]
+
+
+def test_spilled_shards_come_back_together_when_a_plain_table_is_among_them(monkeypatch):
+    table = dgr.Table.from_arrow(numbers(0), "gpu")
+    parts = partition(table, ["k"], 8)
+    expected = pa.concat_tables(part.to_arrow() for part in [*parts[:3], table, *parts[3:]])
+    parts = spill.spillable(parts)
+    spill.spill_all()
+    uploads, upload = [], spill._upload
+    monkeypatch.setattr(spill, "_upload", lambda arrays: uploads.append(len(arrays)) or upload(arrays))
+    assert_same(concatenated([*parts[:3], table, *parts[3:]]), expected)
+    assert uploads == [8]
 
 
 def test_tables_that_share_an_allocation_count_for_all_of_it_until_the_last_has_gone():
@@ -94,7 +125,7 @@ def test_a_spilled_table_is_described_and_pickled_without_device_memory():
     [table] = waiting(1)
     spill.spill_all()
     cuda.budget.reset_peak()
-    assert (len(table), table.nbytes, table.column_names, table.device) == (10_000, TABLE_BYTES, ["k"], "gpu")
+    assert (len(table), table.nbytes, table.column_names, table.device) == (10_240, TABLE_BYTES, ["k"], "gpu")
     pickled = pickle.dumps(table)
     assert cuda.budget.peak == cuda.budget.in_use
     assert_same(pickle.loads(pickled), numbers(0))
@@ -127,7 +158,7 @@ def test_a_full_disk_is_an_error_that_names_the_setting_and_loses_no_table(limit
 
     tables = waiting(5)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="temporary-directory"):
-        patch.setattr(spill.SpilledBytes, "read", full)
+        patch.setattr(spill.SpilledBytes, "_stored", full)
         spill.spill_all()
     assert not limits()
     for start, table in enumerate(tables):

@@ -1,0 +1,74 @@
+"""Packed bytes without their constant planes."""
+
+import numpy as np
+import pytest
+
+from dgpuread import cuda
+from dgpuread.table import compressed
+from dgpuread.table.compressed import SHEET_BYTES, Excerpt
+from dgpuread.table.packed import Packer
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@cuda.stream_scope()
+def compress(*arrays):
+    """Each array gets a buffer that starts at an odd address."""
+    packer = Packer()
+    for array in arrays:
+        packer.add_buffer(cuda.upload(np.insert(array.view(np.uint8), 0, 0)).view(1))
+    return compressed.compress(packer)
+
+
+def excerpt_of(array, offsets, start, nbytes):
+    own = offsets[start // SHEET_BYTES : cuda.blocks_for(start + nbytes, SHEET_BYTES) + 1]
+    return Excerpt(array[own[0] : own[-1]], own, start % SHEET_BYTES, nbytes)
+
+
+@cuda.stream_scope()
+def decompress(excerpts):
+    target = cuda.empty(sum(excerpt.nbytes for excerpt in excerpts))
+    compressed.decompress(excerpts, cuda.upload(np.concatenate([excerpt.sheets for excerpt in excerpts])), target)
+    return cuda.download(target)
+
+
+@pytest.mark.parametrize(
+    ("values", "planes"),
+    [
+        (np.full(512, -7), 0),
+        (np.arange(512) * 100 + 2**40, 2),
+        (np.arange(1024, dtype=np.int32) % 200, 2),
+        (np.arange(512) - 1, 8),
+        (np.eye(1, 512, 511, np.int64)[0] << 56, 1),
+    ],
+)
+def test_only_the_planes_that_vary_are_kept(values, planes):
+    array, offsets = compress(values)
+    assert offsets.tolist() == [0, 16 + 512 * planes]
+    assert np.array_equal(decompress([Excerpt(array, offsets, 0, SHEET_BYTES)]), values.view(np.uint8))
+
+
+@pytest.mark.parametrize("window_bytes", [compressed.WINDOW_BYTES, 2 * SHEET_BYTES])
+def test_any_ranges_come_back_on_the_device_and_on_the_host(monkeypatch, window_bytes):
+    monkeypatch.setattr(compressed, "WINDOW_BYTES", window_bytes)
+    random, arrays = np.random.default_rng(0), []
+    for nbytes in [1, 64, 9000, 4096, 0, 70, *random.integers(5000, 15_000, 8)]:
+        words = random.integers(256, size=(nbytes // 8 + 1, 8), dtype=np.uint8)
+        constant = random.random(8) < 0.5
+        words[:, constant] = words[0, constant]
+        arrays.append(words.reshape(-1)[:nbytes])
+    packed = np.concatenate([np.pad(array, (0, -len(array) % 64)) for array in arrays])
+    array, offsets = compress(*arrays)
+    assert len(array) < 0.9 * len(packed)
+
+    ranges = [(0, len(packed)), (64, 0), (4096, 0), (4032, 128), (4096, 4096), (len(packed) - 64, 64)]
+    ranges += [(64 * start, 64 * count) for start, count in random.integers(300, size=(10, 2))]
+    excerpts = [excerpt_of(array, offsets, *each) for each in ranges]
+    expected = [packed[start : start + nbytes] for start, nbytes in ranges]
+    assert np.array_equal(decompress(excerpts), np.concatenate(expected))
+    assert all(map(np.array_equal, map(compressed.decompress_on_host, excerpts), expected))
+
+
+def test_no_bytes_take_none():
+    array, offsets = compress()
+    assert (len(array), offsets.tolist()) == (0, [0])
