@@ -23,6 +23,7 @@ from dgpuread.scan.pieces import split
 MEMORY_SETTING = "dgpuread.device-memory"
 DEFAULT_MEMORY_BYTES = 16 << 30  # of the smallest data centre card, for a plan that is made where there is no GPU
 PARTITIONS_IN_MEMORY = 32  # four tasks at a time, each with its input, its output and scratch space, and room to spare
+SMALL_PIECE_BYTES = 256 << 20  # a scan task for fewer bytes takes longer in Python than it does to copy them
 WHOLE_TABLES_IN_MEMORY = 8  # a table that one task holds whole, such as a broadcast one, may take an eighth
 TREE_RESULT_PARTITIONS = 4  # groups are combined in a tree while they take no more bytes than so many partitions
 SMALLEST_SHUFFLE_BYTES = 1 << 20
@@ -49,6 +50,7 @@ class _Chooser:
         self.partition_bytes = max(1, memory // PARTITIONS_IN_MEMORY)
         self.whole_table_bytes = memory // WHOLE_TABLES_IN_MEMORY
         self.own_joins: set[Node] = set()  # the shuffled joins that this pass chose, and so may still change
+        self.own_scans: set[Node] = set()  # likewise the scans that it cut into partitions of the usual size
 
     def choose(self, node: Node) -> Node:
         if isinstance(node, plan.Shared):
@@ -81,16 +83,27 @@ class _Chooser:
         raise unknown_node(node, "choose")
 
     def _scan(self, scan: plan.Scan) -> Node:
-        def cut(blocksize: int) -> plan.Scan:
-            pieces = split(scan.dataset, scan.columns, scan.predicate, blocksize)
-            return scan.updated(choice=ScanChoice(scan.columns, scan.predicate, blocksize, pieces))
-
+        if scan.blocksize is not None:
+            return _cut(scan, scan.blocksize)
         # A scan that would make two partitions stays whole: the second would cost more on the host than it overlaps.
-        if scan.blocksize is None and least_bytes(scan) <= 2 * self.partition_bytes:
-            whole = cut(2 * self.partition_bytes)
+        if least_bytes(scan) <= 2 * self.partition_bytes:
+            whole = _cut(scan, 2 * self.partition_bytes)
             if len(whole.pieces) == 1:
                 return whole
-        return cut(self.partition_bytes if scan.blocksize is None else scan.blocksize)
+        scan = _cut(scan, self.partition_bytes)
+        self.own_scans.add(scan)
+        return scan
+
+    def _in_larger_pieces(self, node: Node) -> Node:
+        """Takes the input of a join's shuffle. If it is a scan of small pieces, they become up to twice as large.
+
+        That is safe because nothing else is done to them, and the buckets keep their usual size.
+        """
+        if node in self.own_scans and isinstance(node, plan.Scan) and self.partition_bytes < SMALL_PIECE_BYTES:
+            return _cut(node, min(2 * self.partition_bytes, SMALL_PIECE_BYTES))
+        if isinstance(node, plan.Filter) or (isinstance(node, plan.Project) and node.only_selects):
+            return node.with_inputs([self._in_larger_pieces(node.input)])
+        return node
 
     def _join(self, node: plan.Join) -> Node:
         if side := self._side_to_broadcast(node):
@@ -108,8 +121,9 @@ class _Chooser:
         if inputs is None:
             # The right side of a semi or anti join sends each key once, so it has no hot keys.
             spreads = {"left": True, "right": not node.join.filters_left}
+            rows = {side: self._in_larger_pieces(node.side(side)) for side in SIDES}
             inputs = {
-                side: plan.Shuffle((node.side(side),), node.join.keys(side), buckets, spreads_hot_keys=spreads[side])
+                side: plan.Shuffle((rows[side],), node.join.keys(side), buckets, spreads_hot_keys=spreads[side])
                 for side in SIDES
             }
         choice = JoinChoice("partitioned", build, morsel_bytes=2 * self.partition_bytes)
@@ -251,6 +265,11 @@ class _Chooser:
             count = 1
         source = node.input if count == 1 else plan.Shuffle((node.input,), node.by, count, by_range=True)
         return node.updated(inputs=(source,), choice=count)
+
+
+def _cut(scan: plan.Scan, blocksize: int) -> plan.Scan:
+    pieces = split(scan.dataset, scan.columns, scan.predicate, blocksize)
+    return scan.updated(choice=ScanChoice(scan.columns, scan.predicate, blocksize, pieces))
 
 
 def _round_up(count: int, multiple: int) -> int:

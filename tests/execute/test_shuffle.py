@@ -3,6 +3,7 @@
 import dask
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dgpuread as dgr
@@ -28,6 +29,25 @@ def test_a_join_of_250_partitions_with_250_takes_a_few_tasks_for_each():
     own = [task for key, task in merged.__dask_graph__().items() if not key[0].startswith("from-arrow")]
     assert 750 < len(own) < 800
     assert sum(len(task.dependencies) for task in own) < 4 * len(own)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "blocksize", "pieces"),
+    [
+        (lambda frame: frame[["k"]], "auto", 4),
+        (lambda frame: frame, 8000, 8),
+        (lambda frame: frame.assign(j=frame.k + 1), "auto", 8),
+    ],
+)
+def test_small_pieces_are_doubled_if_a_join_only_shuffles_them(tmp_path, prepare, blocksize, pieces):
+    table = pa.table({"k": np.arange(8000)}, pa.schema([pa.field("k", pa.int64(), nullable=False)]))
+    pq.write_table(table, tmp_path / "k.parquet", row_group_size=1000)
+    with dask.config.set({strategy.MEMORY_SETTING: 8400 * strategy.PARTITIONS_IN_MEMORY}):
+        frame = dgr.read_parquet(tmp_path / "k.parquet", blocksize=blocksize, device="cpu")
+        merged = prepare(frame).merge(frame_of(2, k=np.arange(8000)), broadcast=False)
+        assert (frame.npartitions, merged.npartitions) == (8, 8)
+        assert f"k.parquet  ({pieces} partitions)" in plan_of(merged)
+        assert sorted(merged.k.to_arrow().to_pylist()) == list(range(8000))
 
 
 def test_a_task_makes_several_partitions_where_there_are_very_many(cpu_df, monkeypatch):
