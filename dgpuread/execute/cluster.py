@@ -31,6 +31,9 @@ from dgpuread.table.dispatch import resolve_device
 # Dask closes a worker for good if it is not running this long after it died. Dask's default is too short for a slow
 # restart, and it also catches a worker that came back and has just died again.
 RESTART_SETTING, DASK_RESTART_TIME, RESTART_TIME = "distributed.deploy.lost-worker-timeout", "15s", "1 day"
+# Dask has its workers give freed host memory back at once, so that each NumPy array of a read's plan is mapped anew.
+# That doubles the host's time for a read of many files. A GPU worker keeps the C library's default instead.
+TRIM_SETTING, DASK_TRIM_BYTES = "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_", 65536
 
 logger = logging.getLogger("dgpuread")
 
@@ -123,6 +126,8 @@ def cluster(
     with ExitStack() as stack:
         if dask.config.get(RESTART_SETTING) == DASK_RESTART_TIME:
             stack.enter_context(dask.config.set({RESTART_SETTING: RESTART_TIME}))
+        if on_gpu and dask.config.get(TRIM_SETTING, None) == DASK_TRIM_BYTES:
+            stack.enter_context(dask.config.set({TRIM_SETTING: None}))
         if not on_gpu:
             workers = LocalCluster(n_workers=n_workers, **_seeing("", options))
         elif len(chosen) == 1 and (n_workers or 1) > 1:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from unittest import mock
 
 import dask
 import numpy as np
@@ -55,6 +56,12 @@ def received_by_path(client):
 
 def on_workers(client, function):
     return list(client.run(function).values())
+
+
+def test_gpu_workers_keep_freed_host_memory_for_the_next_read():
+    clean = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
+    with mock.patch.dict(os.environ, clean, clear=True), dgr.cluster(1, gpus=driver.visible_gpus()[:1]) as client:
+        assert list(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) == [None]
 
 
 def test_workers_listen_on_loopback_and_start_with_no_cuda_context(client):
