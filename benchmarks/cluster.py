@@ -40,6 +40,7 @@ TWO_WORKERS = [  # a label, the protocol, whether CUDA IPC is allowed, and the t
     ("2, tcp, no IPC", "tcp", False, None),
     ("2, tls, no IPC", "tls", False, None),
 ]
+TCP_TARGET_MS = {"broadcast join": 140, "shuffled join": 205, "sort": 220}  # for each unit of the scale
 
 
 def _words(column: pa.Array) -> np.ndarray:
@@ -95,10 +96,10 @@ def _partition_checksums(table: dgr.Table) -> dict[str, int]:
     return checksums(table.to_arrow())
 
 
-def _persisted(client: Client, bench: Bench, make: Any) -> tuple[list[float], Any]:
+def _persisted(client: Client, repeats: int, make: Any) -> tuple[list[float], Any]:
     """The times of warm runs, and the last result. Each starts on empty workers, or Dask would reuse the one before."""
     runs, frame = [], None
-    for _ in range(1 + bench.repeats):
+    for _ in range(1 + repeats):
         frame = None
         while any(client.has_what().values()):
             time.sleep(0.01)
@@ -158,7 +159,7 @@ def time_persist(client: Client, bench: Bench, workload: str) -> None:
     folder = bench.folder(workload)
     with bench.case("persist", workload, _size(folder)) as case:
         case.time("read_table", lambda: dgr.read_table(folder, device=bench.device))
-        runs, frame = _persisted(client, bench, lambda: dgr.read_parquet(folder, device=bench.device))
+        runs, frame = _persisted(client, bench.repeats, lambda: dgr.read_parquet(folder, device=bench.device))
         case.add(OURS, runs)
         case.note(partitions=frame.npartitions)
         case.goal("x read_table's time", case.record["ms"][OURS] / case.record["ms"]["read_table"], at_most=1.3)
@@ -179,7 +180,9 @@ class Comparison:
     def _time(self, client: Client, job: str, case: Case, at_most: float | None) -> None:
         bench = self.bench
         client.run(exchange.reset_figures)
-        runs, frame = _persisted(client, bench, lambda: self.jobs[job](bench))
+        label = case.record["workload"]
+        repeats = 1 if "tls" in label else bench.repeats  # Encrypting the tables takes seconds.
+        runs, frame = _persisted(client, repeats, lambda: self.jobs[job](bench))
         case.add(OURS, runs)
         moved: Counter[str] = Counter()
         for figures in client.run(exchange.figures).values():
@@ -204,6 +207,8 @@ class Comparison:
             case.goal("x one worker's time", ratio, at_most=at_most)
         else:
             case.note(speedup=1 / ratio)
+        if "tcp" in label:
+            case.goal("ms", case.record["ms"][OURS], at_most=TCP_TARGET_MS[job] * bench.scale)
 
 
 def _may_use_ucx() -> bool:
