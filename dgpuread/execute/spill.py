@@ -78,6 +78,10 @@ def _host_limit() -> int:
     return setting(HOST_LIMIT_SETTING) or limits.host_bytes or int(MEMORY_LIMIT * HOST_SHARE)
 
 
+# Without this, two threads could each make a folder. The one that the cache drops would be removed, with its files.
+_making_folder = threading.Lock()
+
+
 @functools.cache
 def _scratch_folder(parent: str) -> Any:
     """A private folder, removed at exit. If the process is killed, the next one that spills there removes it."""
@@ -119,8 +123,9 @@ class SpilledBytes(Item):
 
     def move_to_disk(self) -> None:
         parent = limits.folder or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-        # A worker's folder is its own, and Dask removes it.
-        folder = limits.folder or _scratch_folder(parent).dir_path
+        with _making_folder:
+            # A worker's folder is its own, and Dask removes it.
+            folder = limits.folder or _scratch_folder(parent).dir_path
         descriptor, path = tempfile.mkstemp(prefix="dgpuread-spill-", dir=folder)
         try:
             with open(descriptor, "wb") as file:

@@ -5,11 +5,14 @@ import errno
 import gc
 import pickle
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.config
 import numpy as np
 import pyarrow as pa
 import pytest
+from distributed.diskutils import WorkSpace
 
 import dgpuread as dgr
 from dgpuread import cuda
@@ -163,6 +166,19 @@ def test_a_full_disk_is_an_error_that_names_the_setting_and_loses_no_table(limit
     assert not limits()
     for start, table in enumerate(tables):
         assert_same(table, numbers(start))
+
+
+def test_threads_that_are_first_to_reach_the_disk_together_lose_no_table(monkeypatch):
+    def slowly(*arguments, **options):
+        time.sleep(0.1)
+        return new_work_dir(*arguments, **options)
+
+    new_work_dir = WorkSpace.new_work_dir
+    monkeypatch.setattr(WorkSpace, "new_work_dir", slowly)
+    with dask.config.set({spill.HOST_LIMIT_SETTING: 1, spill.DEVICE_LIMIT_SETTING: 1}), ThreadPoolExecutor(3) as pool:
+        tables = list(pool.map(waiting, [1] * 3))
+    for [table] in tables:
+        assert_same(table, numbers(0))
 
 
 def test_a_spill_file_that_was_cut_short_is_an_error(limits):
