@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import dgpuread as dgr
-from benchmarks.harness import OURS, Bench, without_views
+from benchmarks.harness import CLOSE_RACE_REPEATS, OURS, Bench, without_views
 
 WORKLOAD = "lineitem-pyarrow"
 DELETED_SHARE = 0.1
@@ -44,7 +44,9 @@ def run(bench: Bench) -> None:
                 table = write(Path(folder), files, deletes)
                 frame = case.time("opening", lambda: read(table, device=bench.device))  # noqa: B023
                 plain = dgr.read_parquet(files, device=bench.device)
-                case.time_in_turn({"folder": plain.compute, OURS: frame.compute})
+                # They do not alternate, because each would evict the cached device memory of the other.
+                for who, timed in ("folder", plain), (OURS, frame):
+                    case.time(who, timed.compute, CLOSE_RACE_REPEATS * bench.repeats)
                 case.goal("x folder", case.record["ms"][OURS] / case.record["ms"]["folder"], at_most=at_most)
                 if bench.check != "none":
                     found = frame[[CHECKED_COLUMN]].to_arrow()
