@@ -18,7 +18,7 @@ LAYERS = [
 ]
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
 # Each of these classes has methods that return one of the others.
-FRAME_CLASSES = {PACKAGE / "frame" / f"{name}.py" for name in ("dataframe", "series", "groupby")}
+FRAME_CLASSES = {PACKAGE / "frame" / f"{name}.py" for name in ("dataframe", "series", "groupby", "series_results")}
 # The convenience methods of Table and Column import what they call, from any layer.
 TABLE = PACKAGE / "table" / "table.py"
 

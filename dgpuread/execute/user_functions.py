@@ -17,21 +17,27 @@ from dgpuread.table.dispatch import resolve_device
 from dgpuread.table.table import Column, Table
 
 
-def as_table(result: Any, device: str) -> Table:
-    """Converts what a user's function returned. Anything but a Table or a Column goes to `device`."""
+def as_table(result: Any, device: str, names: Sequence[str] | None = None) -> Table:
+    """Converts what a user's function returned. Anything but a Table or a Column goes to `device`.
+
+    The named levels of a pandas index become columns, unless `names`, the expected columns, leaves them out.
+    """
     if isinstance(result, Table):
         return result
     if isinstance(result, Column):
         return Table.from_columns({result.name: result.data})
     if hasattr(result, "iloc"):
-        result = pa.Table.from_pandas(result.to_frame() if result.ndim == 1 else result, preserve_index=False)
+        frame = result.to_frame() if result.ndim == 1 else result
+        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        levels = [name for name in levels if names is None or name in names]
+        result = pa.Table.from_pandas(frame.reset_index(levels) if levels else frame, preserve_index=False)
     if not hasattr(result, "__arrow_c_stream__"):
         raise TypeError(f"the function must return a Table, or an Arrow or pandas table, not {type(result).__name__}")
     return Table.from_arrow(pa.table(result), device)
 
 
 def apply_function(table: Table, function: Callable[[Table], Any], schema: pa.Schema) -> Table:
-    result = as_table(function(table), table.device)
+    result = as_table(function(table), table.device, schema.names)
     if result.column_names != schema.names:
         raise SchemaError(f"map_partitions gave the columns {result.column_names}, but its meta has {schema.names}")
     if result.schema.types != schema.types:

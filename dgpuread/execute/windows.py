@@ -8,9 +8,10 @@ from dataclasses import replace
 import pyarrow as pa
 from dask.task_spec import List, TaskRef
 
-from dgpuread.execute.graph import Builder, Chain, Stage, refs
+from dgpuread.execute.graph import Builder, Chain, Stage
 from dgpuread.execute.running import each, whole
 from dgpuread.execute.shuffle import Shuffled, read_bucket
+from dgpuread.execute.tasks import refs
 from dgpuread.ops.group import brackets
 from dgpuread.ops.group.groupby import QUANTILES, GroupPlan
 from dgpuread.ops.rows.partition import partition

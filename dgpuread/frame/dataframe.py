@@ -352,6 +352,8 @@ class DataFrame(Rows, Windows):
             if left_index:
                 own_names = list(self._index_columns("left_index"))
                 names = own_names if right_index else names
+            if left_index and right_index:
+                sides = (sides[0], sides[1]._with_index_ordered_as(names))
             on, left_on, right_on = arguments.names(names, "the other side's keys"), None, None
             sides = (
                 sides[0]._with_index_as(on, "left_index") if left_index else sides[0],
@@ -377,6 +379,15 @@ class DataFrame(Rows, Windows):
             raise TypeError(f"merge() takes {argument}= only for the keys of a groupby or an index that pandas stored")
         return self._view.index
 
+    def _with_index_ordered_as(self, names: Sequence[str]) -> DataFrame:
+        """As in pandas, two indexes of several keys are matched by name."""
+        index = self._index_columns("right_index")
+        if len(names) == len(index) == 1:
+            return self
+        if set(names) != set(index):
+            raise ValueError(f"the keys {list(names)} cannot be aligned with {list(index)}; merge with on= instead")
+        return DataFrame(replace(self._view, index={name: index[name] for name in names}))
+
     def _with_index_as(self, names: Sequence[str], argument: str) -> DataFrame:
         """Returns the frame with its index first, under the names of the keys that they are to be joined with."""
         keys = list(self._index_columns(argument).values())
@@ -399,12 +410,12 @@ class DataFrame(Rows, Windows):
         return grouped(self, keys, bool(sort), dropna is not False, as_index)
 
     def _keyed(self) -> DataFrame:
-        from dgpuread.frame.groupby import KeyedColumn
+        from dgpuread.frame.series_results import KeyedColumn
 
         return KeyedColumn(self._indexed(self.columns[:-1])._view)
 
     def _reduced(self, aggregates: tuple[Aggregate, ...]) -> DataFrame:
-        from dgpuread.frame.groupby import ReducedRow
+        from dgpuread.frame.series_results import ReducedRow
 
         return ReducedRow(View.of(plan.Group((self._view.plan,), (), None, None, aggregates)))
 
@@ -463,11 +474,12 @@ class DataFrame(Rows, Windows):
     ) -> DataFrame:
         """Each distinct row of `subset` and its "count", or with `normalize` its "proportion"."""
         keys = list(self._subset(subset))
-        counts = self.groupby(keys, dropna=dropna).agg(count=(keys[0], "size"), **options)
+        aggregate = {"proportion" if normalize else "count": (keys[0], "size")}
+        counts = self.groupby(keys, dropna=dropna).agg(**aggregate, **options)
         name = counts.columns[-1]
         counts = counts.sort_values(name, ascending=ascending) if sort else counts
         if normalize:
-            counts = counts.assign(proportion=counts[name] / counts[name].sum()).drop(columns=name)
+            counts = counts.assign(**{name: counts[name] / counts[name].sum()})
         return counts._keyed()
 
     def drop_duplicates(

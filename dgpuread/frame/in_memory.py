@@ -53,15 +53,14 @@ def arrow_of_pandas(data: Any) -> pa.Table:
         data = data.to_frame()
     elif any(name is not None for name in data.index.names):
         data = data.reset_index()
-    return pa.Table.from_pandas(data.rename(columns=str), preserve_index=False).replace_schema_metadata()
+    # Arrow would share the memory of NumPy columns, which pandas goes on to change in place.
+    return pa.Table.from_pandas(data.rename(columns=str).copy(), preserve_index=False).replace_schema_metadata()
 
 
 def view_of_dask(ddf: Any, device: str) -> View:
     """Takes a dask.dataframe DataFrame, whose own tasks go on to convert each partition."""
     delayed = ddf.to_delayed()
-    # With no rows to look at, a column of objects has the null type. As in Dask's `meta`, it is taken to hold strings.
-    fields = arrow_of_pandas(ddf._meta).schema
-    schema = pa.schema(each.with_type(pa.string()) if pa.types.is_null(each.type) else each for each in fields)
+    schema = pa.schema(each.with_type(_type_with_rows(each.type)) for each in arrow_of_pandas(ddf._meta).schema)
     graph = convert_legacy_graph(dict(delayed[0].dask))
     name = f"from-dask-{tokenize(ddf)}"
     keys = tuple((name, position) for position in range(len(delayed)))
@@ -70,13 +69,26 @@ def view_of_dask(ddf: Any, device: str) -> View:
     return View.of(plan.Stored((), keys, tuple(schema.names), device, False, graph, schema, size))
 
 
+def _type_with_rows(dtype: pa.DataType) -> pa.DataType:
+    """Returns the type of a column that has `dtype` in Dask's `meta`, which has no rows and may lack the categories."""
+    if pa.types.is_dictionary(dtype):
+        return pa.dictionary(pa.int32(), dtype.value_type, dtype.ordered)
+    # A column of objects has the null type there. As in Dask, it is taken to hold strings.
+    return pa.string() if pa.types.is_null(dtype) else dtype
+
+
+def _value_family(dtype: pa.DataType) -> str:
+    return family(dtype.value_type if pa.types.is_dictionary(dtype) else dtype)
+
+
 def _table_of(partition: Any, schema: pa.Schema) -> Table:
     table = arrow_of_pandas(partition)
     if table.schema.names != schema.names:
         raise SchemaError(f"a partition has the columns {table.schema.names}, but its frame's meta has {schema.names}")
     for found, wanted in zip(table.schema, schema, strict=True):
-        if family(wanted.type) == "string" and family(found.type) not in ("string", "null"):
-            raise SchemaError(f"the column {found.name!r} holds objects of type {found.type}; give it an Arrow dtype")
+        if _value_family(wanted.type) == "string" and _value_family(found.type) not in ("string", "null"):
+            advice = "call categorize() first" if pa.types.is_dictionary(wanted.type) else "give it an Arrow dtype"
+            raise SchemaError(f"the column {found.name!r} holds objects of type {found.type}; {advice}")
     return Table.from_arrow(table.cast(schema), "cpu")
 
 

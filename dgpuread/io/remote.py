@@ -9,7 +9,9 @@ import mmap
 import os
 import random
 import re
+import threading
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -29,7 +31,10 @@ FIRST_BACKOFF_SECONDS = 0.05  # It doubles each time, so the pauses add up to at
 RETRY_SECONDS = 15  # After this long a second failure is the last, since some clients retry for long themselves.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
 _TRY_LATER = (408, 429)  # The only HTTP statuses below 500 that are worth another attempt.
+# These file systems do all their work through one connection or one open file, which threads cannot share.
+_SERIAL_PROTOCOLS = ("ftp", "sftp", "tar", "libarchive")
 
+_serial_calls = threading.RLock()
 retried: collections.Counter[str] = collections.Counter()  # Counts this process's retries, for job reports.
 
 T = TypeVar("T")
@@ -123,6 +128,16 @@ class Store:
         """Whether this is an object store, which has neither real folders nor a rename."""
         return speaks(self.filesystem, "s3", "gs", "gcs", "abfs")
 
+    def lock(self) -> AbstractContextManager[Any]:
+        """Hold this during a call to the file system. Threads wait only where they would disturb each other."""
+        layers = self.filesystem, getattr(self.filesystem, "fs", None)  # A cache has another file system below it.
+        is_serial = any(hasattr(layer, "protocol") and speaks(layer, *_SERIAL_PROTOCOLS) for layer in layers)
+        return _serial_calls if is_serial else nullcontext()
+
+    def info(self, path: str) -> Mapping[str, Any]:
+        with self.lock():
+            return self.filesystem.info(path)
+
     def name(self, path: str) -> str:
         """Returns a path as a URL that is safe to print."""
         return plain_urls(path if "://" in path else self.filesystem.unstrip_protocol(path))
@@ -166,8 +181,9 @@ class RemoteFile:
             raise native.changed(self.name)
 
     def check_unchanged(self) -> None:
-        self.filesystem.invalidate_cache(self.path)
-        info = self.filesystem.info(self.path)
+        with self.store.lock():
+            self.filesystem.invalidate_cache(self.path)
+            info = self.filesystem.info(self.path)
         self.compare(_version(info), info["size"])
 
 
@@ -229,7 +245,8 @@ class _Request:
             with filesystem.fs.open_input_file(path) as file:
                 data = file.read_at(self.size, start)
         else:
-            data = filesystem.cat_file(path, start=start, end=stop)
+            with self.file.store.lock():
+                data = filesystem.cat_file(path, start=start, end=stop)
         return np.frombuffer(data, np.uint8)
 
     def _get_hub(self) -> np.ndarray:

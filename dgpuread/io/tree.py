@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
@@ -186,7 +187,10 @@ class RemoteTree:
         def ask() -> list[Mapping[str, Any]]:
             if self.is_azure and path != "/":
                 return sync(filesystem.loop, _list_azure, filesystem, folder, recursive)
-            return list(filesystem.find(path, detail=True).values()) if recursive else filesystem.ls(path, detail=True)
+            if recursive:
+                return list(filesystem.find(path, detail=True).values())
+            with self.store.lock():
+                return filesystem.ls(path, detail=True)
 
         if self.is_hub and hub.is_above_repositories(folder):
             return []
@@ -240,22 +244,22 @@ class RemoteTree:
         found.files[:] = [name for name in found.files if name not in markers]
 
     def forget(self) -> None:
-        self.filesystem.invalidate_cache()
+        with self.store.lock():
+            self.filesystem.invalidate_cache()
         self._children.clear()
         self._infos.clear()
 
     def read(self, path: str) -> bytes | None:
         try:
-            return retrying(self.name(path), lambda: self.filesystem.cat_file(path))
+            with self.store.lock():
+                return retrying(self.name(path), lambda: self.filesystem.cat_file(path))
         except FileNotFoundError:
             return None
 
     def _files(self, paths: list[str]) -> list[RemoteFile]:
-        def asked(path: str) -> Callable[[], Mapping[str, Any]]:
-            return lambda: self.filesystem.info(path)
-
         unknown = [path for path in paths if self._infos.get(path, {}).get("size") is None]
-        self._infos.update(zip(unknown, run_all([(self.name(path), asked(path)) for path in unknown]), strict=True))
+        infos = run_all([(self.name(path), functools.partial(self.store.info, path)) for path in unknown])
+        self._infos.update(zip(unknown, infos, strict=True))
         return [RemoteFile.of(self.store, path, self._infos[path]) for path in paths]
 
     def describe(self, paths: list[str], relative: list[str]) -> Listing:

@@ -273,6 +273,8 @@ class Table:
     @classmethod
     def from_pandas(cls, frame: Any, device: str = "auto") -> Table:
         """The columns of a pandas DataFrame, without its index."""
+        if resolve_device(device) == "cpu":  # Arrow would share memory that pandas goes on to change in place.
+            frame = frame.copy()
         return cls.from_arrow(pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata(), device)
 
     @classmethod

@@ -152,3 +152,30 @@ def test_a_condition_on_a_float_key_is_not_applied_to_keys_that_only_match_it(ho
     left, right = (dgr.from_arrow(pa.table({"k": [key, 1.0]}), device="cpu") for key in (float("nan"), None))
     merged = right.merge(left, how) if how == "right" else left.merge(right.assign(found=True), how)
     assert merged[merged.k != 1].to_arrow().drop_null().num_rows == 1
+
+
+@pytest.mark.parametrize("convert", [dgr.from_pandas, dgr.Table.from_pandas])
+def test_later_changes_to_a_pandas_frame_are_not_seen(convert):
+    frame = pd.DataFrame({"x": [1, 2]})
+    converted = convert(frame, device="cpu")
+    frame.loc[0, "x"] = 99
+    assert converted.to_arrow()["x"].to_pylist() == [1, 2]
+
+
+def test_categories_that_dask_does_not_know_keep_their_values():
+    def converted(values):
+        return dgr.from_dask_dataframe(dd.from_pandas(pd.DataFrame({"x": values}), 2).astype("category"), "cpu")
+
+    words = [f"word {i}" for i in range(600)]
+    assert converted(words).to_arrow()["x"].to_pylist() == words
+    with pytest.raises(dgr.SchemaError, match="categorize"):
+        converted([1, 2, 3]).compute()
+
+
+def test_map_partitions_keeps_a_named_index_unless_meta_leaves_it_out():
+    def sums(table):
+        return table.to_pandas().groupby("k").sum()
+
+    frame = dgr.from_arrow(pa.table({"k": [1, 1, 2], "v": [5, 6, 7]}), device="cpu")
+    assert frame.map_partitions(sums).to_arrow().to_pydict() == {"k": [1, 2], "v": [11, 7]}
+    assert frame.map_partitions(sums, meta={"v": "int64"}).to_arrow().to_pydict() == {"v": [11, 7]}

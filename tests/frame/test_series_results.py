@@ -21,6 +21,8 @@ SAME_AS_PANDAS = {
     "a reduction first": lambda d: d.qty.max() * totals(d),
     "a mask": lambda d: (lambda sums: sums[sums > sums.mean()])(totals(d)).round(-1),
     "where": lambda d: totals(d).where(lambda sums: sums > 170, 0),
+    "where, with more groups": lambda d: totals(d[d.item != "fig"]).where(totals(d) > 170, 0),
+    "clip, with more groups": lambda d: totals(d[d.item != "fig"]).clip(upper=totals(d, "id")),
     "another aggregate": lambda d: totals(d) / d.groupby("item", sort=True).size(),
     "other groups": lambda d: totals(d[d.item != "fig"]) - totals(d[d.item != "pear"], "id"),
     "size by number": lambda d: d.groupby("item", sort=True).size().to_frame().rename(columns={0: "n"}),
@@ -139,3 +141,42 @@ def test_an_overflow_names_the_column():
     ):
         with pytest.raises(dgr.SchemaError, match="'big'"):
             compute()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: d.isna().sum().sum(),
+        lambda d: d.max().median(),
+        lambda d: (d.isna().sum() > 0).any(),
+        lambda d: d.qty.value_counts().size,
+    ],
+)
+def test_a_reduction_of_reductions_goes_across_the_columns(cpu_df, pdf, case):
+    assert case(cpu_df[["qty", "id", "weight"]]).compute() == case(pdf[["qty", "id", "weight"]])
+
+
+@pytest.mark.parametrize("case", [lambda row: row[row > 0], lambda row: row.cumsum(), lambda row: row.dropna()])
+def test_masks_and_windows_of_reductions_are_refused(cpu_df, case):
+    with pytest.raises(dgr.UnsupportedError, match="across the columns"):
+        case(cpu_df[["qty", "id"]].sum())
+
+
+def test_the_values_of_reductions_are_counted_across_the_columns():
+    row = dgr.from_arrow(pa.table({"a": [3], "b": [5], "c": [3]}), device="cpu").max()
+    assert row.value_counts().to_arrow().to_pydict() == {"value": [3, 5], "count": [2, 1]}
+
+
+def test_several_keys_are_aligned_by_name():
+    frame = dgr.from_arrow(pa.table({"a": [1, 2], "b": [2, 1], "x": [10, 30]}), device="cpu")
+    sums = frame.groupby(["a", "b"]).x.sum()
+    assert (sums - frame.groupby(["b", "a"]).x.sum()).x.to_arrow().to_pylist() == [0, 0]
+    with pytest.raises(ValueError, match="cannot be aligned"):
+        sums - frame.groupby(["b", "x"]).size()
+
+
+def test_proportions_leave_a_key_of_that_name_alone():
+    frame = dgr.from_arrow(pa.table({"proportion": [7, 7], "x": [1, 1]}), device="cpu")
+    for counted in (frame, frame.groupby("proportion").x):
+        found = counted.value_counts(normalize=True).to_arrow().to_pylist()
+        assert found == [{"proportion": 7, "x": 1, "proportion_size": 1.0}]
