@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import errno
+import ftplib
 import functools
 import os
 import posixpath
@@ -308,7 +309,15 @@ class RemoteFolder(Folder):
         """A store cannot be asked beforehand."""
 
     def remove(self, names: Iterable[str]) -> None:
-        self._for_each(names, lambda name: self._filesystem.rm_file(self / name))
+        def remove_one(name: str) -> None:
+            try:
+                self._filesystem.rm_file(self / name)
+            except ftplib.error_perm:  # FTP gives one answer for a refusal and for a file that is already gone.
+                self._filesystem.invalidate_cache()
+                if self._filesystem.exists(self / name):
+                    raise
+
+        self._for_each(names, remove_one)
 
     def _remove_version(self, name: str, version: Mapping[str, str]) -> bool:
         """S3 compares the version as it deletes. Other stores are asked just before."""

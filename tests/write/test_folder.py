@@ -1,0 +1,44 @@
+import ftplib
+import threading
+import time
+
+import pyarrow as pa
+from fsspec.implementations.memory import MemoryFileSystem
+
+import dgpuread as dgr
+
+
+class LikeFtp(MemoryFileSystem):
+    """It has one connection, it can rename but not copy, and it answers 550 for a missing file."""
+
+    protocol, cachable = "ftp", False
+    connection = threading.Lock()
+
+    def _open(self, *args, **options):
+        assert self.connection.acquire(blocking=False), "two threads used the connection at once"
+        time.sleep(0.005)
+        self.connection.release()
+        return super()._open(*args, **options)
+
+    def cp_file(self, source, target):
+        raise NotImplementedError
+
+    def mv(self, source, target):
+        super().cp_file(source, target)
+        self.rm_file(source)
+
+    def rm_file(self, path):
+        if not self.exists(path):
+            raise ftplib.error_perm("550 No such file or directory.")
+        super().rm_file(path)
+
+
+def test_a_dataset_is_written_and_replaced_over_ftp(monkeypatch):
+    monkeypatch.setattr("dgpuread.io.remote.ATTEMPTS", 1)
+    monkeypatch.setattr(LikeFtp, "store", {})
+    monkeypatch.setattr(LikeFtp, "pseudo_dirs", [""])
+    filesystem = LikeFtp()
+    for rows in 8, 12:
+        table = pa.table({"x": range(rows)})
+        dgr.from_arrow(table, npartitions=4, device="cpu").to_parquet("/ftp-out", overwrite=True, filesystem=filesystem)
+        assert dgr.read_table("/ftp-out", filesystem=filesystem, device="cpu").to_arrow() == table
