@@ -1,5 +1,4 @@
-// A pool of threads that serve jobs in the order of their arrival, except that those of a small read overtake those of a
-// large one. A query can then join its small tables while the large one is copied. The threads never call into Python.
+// A pool of threads that serve jobs in the order of their arrival. The threads never call into Python.
 #pragma once
 #include <pthread.h>
 
@@ -14,9 +13,6 @@
 #include <vector>
 
 namespace dgpuread {
-
-constexpr size_t OVERTAKING_RATIO = 2;  // A job overtakes those with more than this many times its `total_bytes`.
-constexpr size_t USUAL_ITEM_BYTES = 1 << 20;
 
 // A thread with staging buffers leaves a job while the GPU is still copying from them. If the threads then sleep, those
 // copies run at under half speed, most likely because the bytes are in the caches of cores that have gone deeply idle.
@@ -47,14 +43,12 @@ struct ThreadState {
 class Job {
   public:
     virtual ~Job() = default;
-    virtual void work(std::unique_ptr<ThreadState>& state) = 0;  // Takes items until none is left, or it is overtaken.
-    virtual size_t total_bytes() const { return items_ * USUAL_ITEM_BYTES; }  // of all that the job's owner waits for
+    virtual void work(std::unique_ptr<ThreadState>& state) = 0;  // Takes items until none is left.
     void cancel() { next_ = items_; }
 
   protected:
     bool take(size_t& item) { return !exiting && (item = next_++) < items_; }
     size_t items_ = 0;
-    std::atomic<bool> is_overtaken_{false};  // A thread may then leave the job, which stays in the queue.
 
   private:
     friend class Pool;
@@ -81,10 +75,7 @@ class Pool {
         if (!wanted) return;
         std::unique_lock lock(mutex_);
         while (threads_.size() < size_) threads_.emplace_back([this] { serve(); });
-        const auto is_much_larger = [&](const Job* other) { return other->total_bytes() > OVERTAKING_RATIO * job.total_bytes(); };
-        const auto place = std::find_if(queue_.begin(), queue_.end(), is_much_larger);
-        if (place != queue_.end()) (*place)->is_overtaken_ = true;
-        queue_.insert(place, &job);
+        queue_.push_back(&job);
         ++job.holders_;
         lock.unlock();
         if (wanted == size_) return queued_.notify_all();
@@ -132,13 +123,12 @@ class Pool {
             if (stopping_) return;
             Job& job = *queue_.front();
             ++job.holders_;
-            job.is_overtaken_ = false;
             lock.unlock();
             ++busy_threads;
             if (!exiting) job.work(state);
             --busy_threads;
             lock.lock();
-            if (exiting || job.next_ >= job.items_) dequeue(job);
+            dequeue(job);
             if (!--job.holders_) released_.notify_all();
         }
     }

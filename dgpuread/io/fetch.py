@@ -40,7 +40,7 @@ def driver_calls() -> np.ndarray:
 class Fetch:
     """Ranges on their way to a device buffer. It keeps their sources alive, and may be dropped unclosed."""
 
-    def __init__(self, sources: Sources, ranges: np.ndarray, padding: int, read_bytes: int) -> None:
+    def __init__(self, sources: Sources, ranges: np.ndarray, padding: int) -> None:
         ranges = sources.checked(ranges)
         total = int(ranges["size"].sum())
         driver.bind()
@@ -52,9 +52,7 @@ class Fetch:
         # only keeps the buffer alive, and lets other threads order their copies after the buffer's allocation.
         at_once = ranges[:0] if sources.needs_interpreter else ranges
         owners = (sources, buffer)
-        self._transfer = native.Transfer(
-            threads.native(), sources.table, at_once, buffer.ptr, driver_calls(), owners, read_bytes
-        )
+        self._transfer = native.Transfer(threads.native(), sources.table, at_once, buffer.ptr, driver_calls(), owners)
         self._transfer.start()
         if sources.needs_interpreter:
             self._download = threads.downloads().submit(_download, sources, ranges, self._transfer, buffer.ptr)
@@ -115,13 +113,10 @@ def _upload(allocated: native.Transfer, output: int, span: Span, data: np.ndarra
             transfer.wait()
 
 
-def fetch(sources: Sources, ranges: np.ndarray, padding: int = 0, read_bytes: int = 0) -> Fetch:
-    """Start copying `ranges`, back to back, to a new device buffer.
-
-    `read_bytes` is the size of the whole read, if these ranges are only part of it. Reads of like size are served in
-    order, and a much smaller one goes first.
+def fetch(sources: Sources, ranges: np.ndarray, padding: int = 0) -> Fetch:
+    """Start copying `ranges`, back to back, to a new device buffer. Fetches are served in order.
 
     With `padding`, at least so many zero bytes follow, and the buffer's size is a multiple of 16. The buffer is
     allocated on this thread's stream, so the copies follow the work already queued there: fetch first, then launch.
     """
-    return Fetch(sources, ranges, padding, read_bytes)
+    return Fetch(sources, ranges, padding)

@@ -24,14 +24,7 @@ class Threads:
 
 class Transfer:
     def __init__(
-        self,
-        threads: Threads,
-        table: SourceTable,
-        ranges: np.ndarray,
-        output: int,
-        calls: np.ndarray,
-        owners: object,
-        read_bytes: int = 0,
+        self, threads: Threads, table: SourceTable, ranges: np.ndarray, output: int, calls: np.ndarray, owners: object
     ) -> None: ...
     def start(self) -> None: ...
     def wait(self) -> None: ...

@@ -53,9 +53,7 @@ cdef extern from "staging.hpp" namespace "dgpuread" nogil:
         Failure failure
 
     cdef cppclass DeviceRead(Job):
-        DeviceRead(
-            const vector[Source]&, const Range*, size_t, char*, const Driver&, size_t, size_t, int64_t, int64_t
-        ) except +
+        DeviceRead(const vector[Source]&, const Range*, size_t, char*, const Driver&, size_t, size_t, int64_t) except +
         Failure failure
         bint stages()
         void close_files()
@@ -169,10 +167,7 @@ cdef class Transfer:
     cdef SourceTable table
     cdef object owners
 
-    def __cinit__(
-        self, Threads threads, SourceTable table, ranges, uintptr_t output, const uintptr_t[::1] calls, owners,
-        int64_t read_bytes=0,
-    ):
+    def __cinit__(self, Threads threads, SourceTable table, ranges, uintptr_t output, const uintptr_t[::1] calls, owners):
         cdef const Range* first = <const Range*><uintptr_t>ranges.ctypes.data
         cdef size_t count = len(ranges)
         if calls.nbytes != sizeof(Driver):
@@ -182,7 +177,7 @@ cdef class Transfer:
         with nogil:
             self.job = new DeviceRead(
                 table.sources, first, count, <char*>output, functions[0],
-                threads.count, threads.staging_buffers, threads.staging_bytes, read_bytes,
+                threads.count, threads.staging_buffers, threads.staging_bytes,
             )
         self.pool = threads.readers if self.job.stages() else threads.copier
 

@@ -92,14 +92,12 @@ struct Ring : ThreadState {
 class DeviceRead : public RangeJob {
   public:
     // Call it on the thread that allocated `output`. All jobs of a pool must use staging buffers of one number and size.
-    // `read_bytes` is the size of the read that the ranges are part of, or 0 if they are all of it.
     DeviceRead(const std::vector<Source>& sources, const Range* ranges, size_t count, char* output, const Driver& driver,
-               size_t threads, size_t staging_buffers, int64_t staging_bytes, int64_t read_bytes)
+               size_t threads, size_t staging_buffers, int64_t staging_bytes)
         : RangeJob(sources), driver_(driver), output_(output), staging_buffers_(staging_buffers), staging_bytes_(staging_bytes) {
         // Large segments use the link best, but there must be enough of them to fill every staging buffer.
         int64_t total = 0;
         for (size_t i = 0; i < count; ++i) total += ranges[i].size;
-        total_bytes_ = std::max(total, read_bytes);
         segment_bytes_ = std::min(staging_bytes, std::max<int64_t>(SEGMENT_BYTES, total / (threads * staging_buffers) & ~PAGE_MASK));
 
         std::vector<Placed> direct;  // ranges in pinned or device memory, which need no staging
@@ -128,7 +126,6 @@ class DeviceRead : public RangeJob {
     }
 
     bool stages() const { return !reads_.empty(); }
-    size_t total_bytes() const override { return total_bytes_; }
 
     void work(std::unique_ptr<ThreadState>& state) override {
         size_t segment;
@@ -141,7 +138,7 @@ class DeviceRead : public RangeJob {
         do {
             if (segments_[segment].first_read == segments_[segment + 1].first_read) issue(segment, nullptr, ordered);
             else stage(segment, static_cast<Ring&>(*state), ordered);
-        } while (!is_overtaken_ && take(segment));
+        } while (take(segment));
         Handle left = nullptr;
         succeeded(driver_.record(left));
         std::lock_guard guard(mutex_);
@@ -230,7 +227,7 @@ class DeviceRead : public RangeJob {
     char* const output_;
     const size_t staging_buffers_;
     const int64_t staging_bytes_;
-    int64_t segment_bytes_, total_bytes_;
+    int64_t segment_bytes_;
     std::vector<Segment> segments_;
     std::vector<Copy> copies_;
     bool joinable_ = true;  // whether the next copy may extend the last one

@@ -24,4 +24,4 @@ class ChunkRanges:
         return self._sources.read(self._ranges_of(first, stop))
 
     def to_device(self, first: int, stop: int, padding: int) -> Fetch:
-        return fetch(self._sources, self._ranges_of(first, stop), padding, int(self.offsets[-1]))
+        return fetch(self._sources, self._ranges_of(first, stop), padding)

@@ -43,8 +43,7 @@ class HeadStart(AbstractContextManager):
             self._sizes = np.minimum(sources.sizes, nbytes - self._starts)  # How much of it is there, if positive.
             files = np.flatnonzero(self._sizes > 0)
             with suppress(OutOfMemoryError):
-                ranges = byte_ranges(files, 0, self._sizes[files])
-                self._fetch = fetch(sources, ranges, TABLES.constant("PADDING"), total)
+                self._fetch = fetch(sources, byte_ranges(files, 0, self._sizes[files]), TABLES.constant("PADDING"))
 
     def claim(self, chunk_ranges: np.ndarray) -> EarlyBytes | None:
         """Hands over the bytes, once, given the range of each chunk that is to be decoded."""

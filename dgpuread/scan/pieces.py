@@ -24,7 +24,6 @@ from dgpuread.scan.catalog import Catalog, Key
 from dgpuread.scan.dataset import Dataset, Renaming, renamed
 from dgpuread.scan.deletes import DeletedRows
 from dgpuread.scan.footers import read_footers
-from dgpuread.scan.head_start import HeadStart
 from dgpuread.scan.options import Options
 from dgpuread.scan.requests import IoCoroutine, run
 from dgpuread.scan.row_groups import RowGroupSet
@@ -75,7 +74,6 @@ class Piece:
     stored_rows: int  # how many rows follow those
     num_rows: int  # and how many of them are not deleted. The filter has not been applied
     stats: ScanStats  # of planning, which the first piece reports
-    has_whole_files: bool  # whether it is every row of its files, in order
     planned: Planned | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,8 +102,6 @@ def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression
         members, files = np.unique(row_groups.files[positions], return_inverse=True)
         if not len(positions):
             members = np.zeros(1, np.int64)  # a piece with no rows still needs a file for its schema
-        stored_rows = int(counts[positions].sum())
-        has_all_rows = stored_rows == int(row_groups.footers.files["num_rows"][members].sum())
         piece = Piece(
             settings=settings,
             sources=dataset.sources if len(members) == len(dataset.sources) else dataset.sources.take(members),
@@ -116,10 +112,9 @@ def split(dataset: Dataset, columns: Sequence[str] | None, predicate: Expression
             row_groups=row_groups.numbers[positions].tolist(),
             deleted=row_groups.deleted_in(positions),
             skip_rows=max(0, row_groups.skip_rows - int(row_groups.starts[positions[0]])) if len(positions) else 0,
-            stored_rows=stored_rows,
+            stored_rows=int(counts[positions].sum()),
             num_rows=int(row_groups.live_counts[positions].sum()),
             stats=ScanStats() if pieces else scan.stats,
-            has_whole_files=has_all_rows and not dataset.options.selects_by_position,
             planned=Planned(dataset, positions, whole_of) if len(runs) <= MAX_SHARING_PIECES else None,
         )
         pieces.append(piece)
@@ -144,10 +139,10 @@ def _as_planned(piece: Piece, dataset: Dataset, positions: np.ndarray) -> Datase
     return Dataset(dataset.sources, row_groups, piece.settings.options, piece.stats)
 
 
-def _opened(piece: Piece, head_start: HeadStart | None) -> IoCoroutine[Dataset]:
+def _opened(piece: Piece) -> IoCoroutine[Dataset]:
     """Returns the piece as a dataset of its own files."""
     settings, options = piece.settings, piece.settings.options
-    footers, stats = yield from read_footers(piece.sources, np.array(piece.tail_bytes), head_start)
+    footers, stats = yield from read_footers(piece.sources, np.array(piece.tail_bytes))
     footers = renamed(footers, settings.renaming)
     catalog = Catalog(
         schemas=footers.schemas,
@@ -166,11 +161,7 @@ def _opened(piece: Piece, head_start: HeadStart | None) -> IoCoroutine[Dataset]:
 
 
 def pruned_scan(
-    piece: Piece,
-    columns: Sequence[str] | None,
-    predicate: Expression | None,
-    device: Device,
-    head_start: HeadStart | None = None,
+    piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: Device
 ) -> IoCoroutine[Scan]:
     """Returns the scan of a piece, ready to be read."""
     keys, planned = piece.settings.all_keys if columns is None else columns, piece.planned
@@ -179,12 +170,8 @@ def pruned_scan(
         if not _is_quick_to_read(scan):
             yield from scan.prune_further()
         return scan
-    if planned:
-        dataset = _as_planned(piece, planned.dataset, planned.positions)
-    else:
-        dataset = yield from _opened(piece, head_start)
+    dataset = _as_planned(piece, planned.dataset, planned.positions) if planned else (yield from _opened(piece))
     scan = Scan(dataset, keys, predicate, device)
-    scan.head_start = head_start
     yield from scan.prune()
     return scan
 
@@ -198,10 +185,8 @@ def _is_quick_to_read(scan: Scan) -> bool:
 
 def read_piece(piece: Piece, columns: Sequence[str] | None, predicate: Expression | None, device: str) -> Table:
     sources, target = piece.planned.dataset.sources if piece.planned else piece.sources, resolve_device(device)
-    turn = turn_to_start() if target == "gpu" and not sources.remote else nullcontext()
-    reads_everything = piece.has_whole_files and columns is None and predicate is None
-    with turn, read_in_progress(), HeadStart() if target == "gpu" and reads_everything else nullcontext() as head_start:
-        return read_all(run(pruned_scan(piece, columns, predicate, target, head_start), sources))
+    with turn_to_start() if target == "gpu" and not sources.remote else nullcontext(), read_in_progress():
+        return read_all(run(pruned_scan(piece, columns, predicate, target), sources))
 
 
 def unreadable_pages(piece: Piece, columns: Sequence[str] | None, device: str) -> dict[str, Exception]:

@@ -139,32 +139,6 @@ def test_fetches_are_served_in_order_and_one_that_is_closed_is_given_up(intercep
         pending[2].wait()
 
 
-def test_a_short_fetch_overtakes_a_much_longer_one_that_waits(intercept, use_threads, gpu):
-    use_threads(1)
-    go, sizes = threading.Event(), []
-    intercept("cuMemcpyAsync", lambda real, *args: (go.wait(30), sizes.append(args[2]), real(*args))[-1])
-    sources = open_sources(random_bytes(8 * threads.native().staging_bytes))
-    pending = [fetch(sources, ranges((0, 0, size))) for size in (1, int(sources.sizes[0]), 2)]
-    go.set()
-    pending[1].wait()
-    assert sizes[:2] == [1, 2]
-
-
-def test_a_small_read_interrupts_a_batch_of_a_large_one_which_then_goes_on(intercept, use_threads, gpu):
-    use_threads(1)
-    begun, go, sizes = threading.Event(), threading.Event(), []
-    intercept("cuMemcpyAsync", lambda real, *args: (begun.set(), go.wait(30), sizes.append(args[2]), real(*args))[-1])
-    segment = threads.native().staging_bytes
-    sources = open_sources(data := random_bytes(3 * segment))
-    batch = fetch(sources, ranges((0, 0, 3 * segment)), read_bytes=100 * segment)
-    assert begun.wait(30)
-    small = fetch(sources, ranges((0, 0, 2 * segment - 1)))
-    go.set()
-    assert cuda.download(batch.wait()).tobytes() == bytes(data)
-    assert small.wait().nbytes == 2 * segment - 1
-    assert sizes == [segment, segment, segment - 1, segment, segment]
-
-
 def test_a_failed_copy_is_a_device_error_and_the_next_fetch_works(intercept):
     statuses = [1]
     intercept("cuMemcpyAsync", lambda real, *arguments: statuses.pop() if statuses else real(*arguments))

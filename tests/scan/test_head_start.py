@@ -1,7 +1,6 @@
 """The copy that begins before the footers are parsed."""
 
 import gc
-import pickle
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +11,6 @@ import dgpuread as dgr
 from dgpuread import cuda
 from dgpuread.decode import batching
 from dgpuread.io.fetch import Fetch
-from dgpuread.scan.dataset import open_dataset
-from dgpuread.scan.pieces import WHOLE_FILES, read_piece, split
 
 ROWS = 600
 
@@ -37,9 +34,9 @@ def fetched(monkeypatch):
     """The size of each copy to the device so far."""
     sizes, start = [], Fetch.__init__
 
-    def counted(self, sources, ranges, *others):
+    def counted(self, sources, ranges, padding):
         sizes.append(int(ranges["size"].sum()))
-        start(self, sources, ranges, *others)
+        start(self, sources, ranges, padding)
 
     monkeypatch.setattr(Fetch, "__init__", counted)
     return sizes
@@ -80,15 +77,6 @@ def test_files_of_two_schemas_each_get_their_own_bytes(files):
 def test_a_read_of_a_part_copies_only_that_part(files, fetched, options):
     dgr.read_table(files, device="gpu", **options)
     assert 0 < sum(fetched) < size_of(files) / 2
-
-
-@pytest.mark.parametrize("blocksize", [WHOLE_FILES, 1])
-def test_a_task_in_another_process_starts_early_if_it_reads_whole_files(files, fetched, blocksize):
-    pieces = pickle.loads(pickle.dumps(split(open_dataset(files[:2]), None, None, blocksize)))
-    tables = [read_piece(piece, None, None, "gpu").to_arrow() for piece in pieces]
-    assert pa.concat_tables(tables) == pq.read_table(files[:2])
-    assert (sum(fetched) == size_of(files[:2])) == (blocksize == WHOLE_FILES)
-    assert len(fetched) == len(pieces)
 
 
 def test_a_read_that_fails_while_it_is_planned_keeps_no_memory(files, fetched):
