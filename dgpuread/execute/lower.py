@@ -16,6 +16,7 @@ from dgpuread.execute.running import whole
 from dgpuread.execute.shuffle import read_bucket
 from dgpuread.execute.tasks import refs
 from dgpuread.expr.expressions import ColumnRef
+from dgpuread.io.turns import giving_way
 from dgpuread.ops.group.distinct import distinct
 from dgpuread.ops.join.join import BuiltSide
 from dgpuread.ops.join.plan import JoinPlan, Side, other_side
@@ -177,15 +178,11 @@ class Lowering(Builder):
             conditions = [self._key_condition(each, own_task=several) for each in node.runtime_filters]
             predicate = Task(None, steps.all_of, List(predicate, *conditions))
         if node.fuse:
-            pieces: Sequence[Any] = node.pieces
-            # The longest scan starts first, so that the others' work on the host is done while it copies.
-            if (
-                self.device != "cpu"
-                and not several
-                and not node.runtime_filters
-                and pieces[0].num_rows < self._most_rows
-            ):
-                pieces = [Task(None, steps.after_delay, pieces[0])]
+            pieces: list[Any] = list(node.pieces)
+            # A long read starts first, so that the others' work on the host is done while it copies. The short ones
+            # are the small tables, and the remainder that is the last piece of a large one.
+            if self.device != "cpu" and not node.runtime_filters and pieces[-1].num_rows < self._most_rows:
+                pieces[-1] = Task(None, giving_way, pieces[-1])
             sources = [List(read_piece, piece, node.columns, predicate, node.device) for piece in pieces]
             chains = [Chain(self._source(node, source), runs_anywhere=several) for source in sources]
             stage = Stage(("read", "parquet"), token, chains)

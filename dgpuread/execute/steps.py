@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,16 +22,8 @@ from dgpuread.table.column import AnyColumn
 from dgpuread.table.stats import ScanStats, counted_once
 from dgpuread.table.table import Table
 
-START_DELAY_SECONDS = 0.001
-
 
 def itself(value: Any) -> Any:
-    return value
-
-
-def after_delay(value: Any) -> Any:
-    """Returns `value` once a task that Dask handed out at the same time has had the chance to begin."""
-    time.sleep(START_DELAY_SECONDS)
     return value
 
 

@@ -1,4 +1,4 @@
-"""Lets the scan tasks of a process start one at a time.
+"""Lets the scan tasks of a process start one at a time, and the longest first.
 
 A scan does a few milliseconds of Python before its first copy to the GPU. Scans that start together share the GIL, so
 none of them would copy anything until all were ready. In turn, each one's copies run while the next one prepares.
@@ -7,13 +7,28 @@ none of them would copy anything until all were ready. In turn, each one's copie
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 MAX_WAIT_SECONDS = 0.02  # a scan that takes longer to start is waiting for a disk or the compiler, not for the GIL
+GIVE_WAY_SECONDS = 0.001
+
+T = TypeVar("T")
 
 _turn = threading.Lock()
 _thread = threading.local()
+
+
+def giving_way(piece: T) -> T:
+    """Returns `piece` once a longer scan that Dask handed out at the same time has had the chance to take the turn.
+
+    A priority among the scans that wait would not do. The first one to arrive finds the turn free, and the next few
+    take all the places for running tasks, so that the longest could not even begin to wait.
+    """
+    time.sleep(GIVE_WAY_SECONDS)
+    return piece
 
 
 @contextmanager

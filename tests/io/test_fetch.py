@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import dgpuread as dgr
 from dgpuread import cuda
-from dgpuread.io import threads
 from dgpuread.io.fetch import fetch
 from dgpuread.io.sources import open_sources
 from tests.io.support import expected, fetched, pinned, random_bytes, ranges, read
