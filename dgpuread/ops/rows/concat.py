@@ -18,7 +18,6 @@ from dgpuread.table.table import Table
 
 KERNELS = cuda.Module("ops/rows/concat.cu")
 MAX_ENTRIES = 2**31 - 1  # in a dictionary, since its codes are int32
-LAUNCH_BYTES = 256 << 20  # Allocating a large column takes as long as copying one, so the two are overlapped.
 
 
 def concat(tables: Sequence[Table]) -> Table:
@@ -53,11 +52,7 @@ def _concat_on_cpu(groups: Sequence[Sequence[pa.ChunkedArray]]) -> list[pa.Chunk
 @or_on_cpu(_concat_on_cpu)
 def _concat_groups(groups: Sequence[Sequence[AnyColumn]]) -> list[AnyColumn]:
     copies = _Copies()
-    columns = []
-    for group in groups:
-        columns.append(copies.column(group))
-        if copies.waiting_bytes >= LAUNCH_BYTES:
-            copies.launch()
+    columns = [copies.column(group) for group in groups]
     copies.launch()
     return [copies.deduplicated(column) for column in columns]
 
@@ -75,7 +70,6 @@ class _Copies:
 
     def __init__(self) -> None:
         self._parts: list[bytes] = []
-        self.waiting_bytes = 0  # that those parts will copy
         self._merged: set[DeviceColumn] = set()  # dictionary columns whose entries may now repeat
 
     def _add(self, source: cuda.Buffer | None, target: int, size: int, content: str, shift: int, rows: int = 0) -> None:
@@ -83,7 +77,6 @@ class _Copies:
             code = KERNELS.constant(content)
             part = KERNELS.pack("Part", source=source, target=target, size=size, content=code, shift=shift, rows=rows)
             self._parts.append(part)
-            self.waiting_bytes += size
 
     def column(self, parts: Sequence[DeviceColumn]) -> DeviceColumn:
         parts = [part for part in parts if part.length] or parts[:1]
@@ -135,7 +128,6 @@ class _Copies:
 
     def launch(self) -> None:
         copy_parts(KERNELS.join("Part", self._parts))
-        self._parts, self.waiting_bytes = [], 0
 
     def deduplicated(self, column: DeviceColumn) -> DeviceColumn:
         """Removes the repeated entries from every dictionary in `column` that was made by concatenation."""

@@ -5,14 +5,12 @@ import pyarrow as pa
 import pytest
 
 import dgpuread as dgr
-from dgpuread.ops.rows.concat import LAUNCH_BYTES, concat
+from dgpuread.ops.rows.concat import concat
 from tests.ops.rows.helpers import sample
 from tests.support import assert_same
 
 
-@pytest.mark.parametrize("launch_bytes", [300, LAUNCH_BYTES])
-def test_concat_equals_pyarrow_for_every_type(device, monkeypatch, launch_bytes):
-    monkeypatch.setattr("dgpuread.ops.rows.concat.LAUNCH_BYTES", launch_bytes)
+def test_concat_equals_pyarrow_for_every_type(device):
     parts = [sample(5, 0, 1), sample(0), sample(), sample(33, 0.5, 2), sample(5, 0, 1), sample(0)]
     joined = concat([dgr.Table.from_arrow(part, device) for part in parts])
     assert_same(joined, pa.concat_tables(parts))
