@@ -403,7 +403,15 @@ def _upload_making_room(ranges: list[SpilledRange]) -> cuda.Buffer:
 
 def _decompress_into(target: cuda.Buffer, ranges: list[SpilledRange]) -> cuda.Buffer:
     """Fill `target` with the ranges, end to end. Their compressed bytes are on the device a window at a time."""
-    window = max(1, min(compressed.WINDOW_BYTES, cuda.budget.available() // 2) // SHEET_BYTES) * SHEET_BYTES
+    sheets = min(compressed.WINDOW_BYTES, cuda.budget.available() // 2) // SHEET_BYTES
+    while sheets > 1:
+        with suppress(OutOfMemoryError):  # The budget does not know what other libraries and processes hold.
+            return _decompress_through(sheets * SHEET_BYTES, target, ranges)
+        sheets //= 4
+    return _decompress_through(SHEET_BYTES, target, ranges)
+
+
+def _decompress_through(window: int, target: cuda.Buffer, ranges: list[SpilledRange]) -> cuda.Buffer:
     parts = [
         (spilled, start + done, min(window, nbytes - done))
         for spilled, start, nbytes in ranges

@@ -97,7 +97,7 @@ class _Chooser:
     def _in_larger_pieces(self, node: Node) -> Node:
         """Takes the input of a join's shuffle. If it is a scan of small pieces, they become up to twice as large.
 
-        That is safe because nothing else is done to them, and the buckets keep their usual size.
+        That is safe because no step before the shuffle adds rows or columns, and the buckets keep their usual size.
         """
         if node in self.own_scans and isinstance(node, plan.Scan) and self.partition_bytes < SMALL_PIECE_BYTES:
             return _cut(node, min(2 * self.partition_bytes, SMALL_PIECE_BYTES))

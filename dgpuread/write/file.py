@@ -28,7 +28,7 @@ from dgpuread.encode.formats import FileFormat
 from dgpuread.encode.options import EncodeOptions, options_only_pyarrow_has
 from dgpuread.encode.template import Template
 from dgpuread.errors import OutOfMemoryError
-from dgpuread.io.remote import locate
+from dgpuread.io.remote import Store, locate
 from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.gather import slice_rows
 from dgpuread.table.table import Table
@@ -107,7 +107,8 @@ def to_parquet(
     check_options(table.schema, options)
     filesystem, path = locate(os.fspath(path), storage_options, arguments.filesystem_or_none(filesystem))
     if not isinstance(filesystem, LocalFileSystem):
-        write_file(table, filesystem, path, options)
+        with Store(filesystem).lock():
+            write_file(table, filesystem, path, options)
         return
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):

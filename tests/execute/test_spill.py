@@ -16,6 +16,7 @@ from distributed.diskutils import WorkSpace
 
 import dgpuread as dgr
 from dgpuread import cuda
+from dgpuread.cuda import blocks
 from dgpuread.execute import spill
 from dgpuread.execute.shuffle import concatenated, make_buckets
 from dgpuread.ops.rows.partition import partition
@@ -88,6 +89,19 @@ def test_a_table_comes_back_with_little_more_room_than_its_own(memory_limit):
     [table] = waiting(1)
     spill.spill_all()
     memory_limit(TABLE_BYTES + 10_000)
+    assert_same(table, numbers(0))
+
+
+def test_a_table_comes_back_when_another_library_holds_the_rest_of_the_gpu(monkeypatch):
+    def take_what_is_left(nbytes, ceiling):
+        if cuda.budget.in_use - before > 1.5 * TABLE_BYTES:
+            raise dgr.OutOfMemoryError("the driver has no more")
+        return take(nbytes, ceiling)
+
+    [table] = waiting(1)
+    spill.spill_all()
+    before, take = cuda.budget.in_use, blocks.take
+    monkeypatch.setattr(blocks, "take", take_what_is_left)
     assert_same(table, numbers(0))
 
 

@@ -14,6 +14,7 @@ import dgpuread as dgr
 from dgpuread import col, read_iceberg
 from tests.scan.files import write
 from tests.support import CORPUS, needs_corpus
+from tests.write.test_folder import LikeFtp
 
 pytest.importorskip("pyiceberg")
 from pyiceberg import types
@@ -231,3 +232,14 @@ def test_old_metadata_without_a_uuid_is_one_history(create, tmp_path):
         del document["table-uuid"]
         path.write_text(json.dumps(document))
     assert rows_of(read_iceberg(table.location(), device="cpu")) == [{"x": 1}]
+
+
+def test_manifests_are_read_over_one_ftp_connection(create, tmp_path, monkeypatch):
+    table = create(pa.schema({"x": pa.int64()}))
+    for x in range(4):
+        table.append(pa.table({"x": [x]}))
+    monkeypatch.setattr(LikeFtp, "store", {})
+    filesystem = LikeFtp()
+    filesystem.pipe({str(path): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()})
+    found = read_iceberg(table.location(), filesystem=filesystem, device="cpu").to_arrow()
+    assert sorted(found["x"].to_pylist()) == [0, 1, 2, 3]

@@ -1,6 +1,7 @@
 import ftplib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 from fsspec.implementations.memory import MemoryFileSystem
@@ -42,3 +43,11 @@ def test_a_dataset_is_written_and_replaced_over_ftp(monkeypatch):
         table = pa.table({"x": range(rows)})
         dgr.from_arrow(table, npartitions=4, device="cpu").to_parquet("/ftp-out", overwrite=True, filesystem=filesystem)
         assert dgr.read_table("/ftp-out", filesystem=filesystem, device="cpu").to_arrow() == table
+
+
+def test_threads_write_single_files_over_one_ftp_connection(monkeypatch):
+    monkeypatch.setattr(LikeFtp, "store", {})
+    filesystem, table = LikeFtp(), dgr.Table.from_arrow(pa.table({"x": [1, 2]}), "cpu")
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: table.to_parquet(f"/{name}.parquet", filesystem=filesystem), "abcd"))
+    assert len(dgr.read_table("/*.parquet", filesystem=filesystem, device="cpu")) == 8
