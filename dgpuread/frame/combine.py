@@ -74,8 +74,14 @@ def concat(frames: Iterable[Any], axis: int | str = 0, join: str = "outer", **ot
     for view in views:
         node = view.with_columns({name: _conformed(view, name, dtype) for name, dtype in dtypes.items()}).plan
         inputs += node.inputs if isinstance(node, plan.Union) else [node]  # flat, however often a loop appends
-    index = [name for name in views[0].index_columns if all(name in view.index_columns for view in views)]
-    return DataFrame(View.of(plan.Union(tuple(inputs))).indexed(index, views[0].index_is_stored))
+    # An index stays one, also if some frames lack it, unless a frame has an ordinary column of its name.
+    first = next((view for view in views if view.index_columns), views[0])
+    index = [
+        name
+        for name in first.index_columns
+        if name in dtypes and all(name in view.index_columns for view in views if name in view.columns)
+    ]
+    return DataFrame(View.of(plan.Union(tuple(inputs))).indexed(index, first.index_is_stored))
 
 
 def _common_types(views: Sequence[View], join: str) -> dict[str, pa.DataType]:

@@ -242,7 +242,11 @@ class DataFrame(Rows, Windows):
         if isinstance(columns, Mapping):
             # pandas numbers the columns that have no name. Here those are "0", "1" and so on, or a groupby's "size".
             numbered = {str(old): new for old, new in columns.items() if isinstance(old, int)}
-            columns = {**numbered, **({"size": columns[0]} if 0 in columns and "0" not in self else {}), **columns}
+            columns = {
+                **numbered,
+                **({"size": columns[0]} if 0 in columns and "0" not in self.columns else {}),
+                **columns,
+            }
         names = [columns(name) if callable(columns) else columns.get(name, name) for name in self.columns]
         check_unique(arguments.names(names, "each new name"))
         new_names = dict(zip(self.columns, names, strict=True))
@@ -280,7 +284,7 @@ class DataFrame(Rows, Windows):
         if isinstance(to_replace, Mapping) and (
             value or named_value or all(isinstance(each, Mapping) for each in to_replace.values())
         ):
-            by_column = {name: old for name, old in to_replace.items() if name in self}
+            by_column = {name: old for name, old in to_replace.items() if name in self.columns}
         else:
             by_column = dict.fromkeys(self._columns_without_index(), to_replace)
         return self._each(lambda column, old: column.replace(old, *value, **named_value), by_column)
@@ -372,7 +376,11 @@ class DataFrame(Rows, Windows):
             return DataFrame(merged.indexed(on))
         left, right = (set(side.columns) - {*side._data_columns(), *own} for side, own in zip(sides, keys, strict=True))
         stored = [output.field.name for output in join.outputs if output.left in left or output.right in right]
-        return DataFrame(merged.indexed(stored, is_stored=True))
+        # As in pandas, a key that is in the index of both sides stays in the index.
+        in_both = set(sides[0]._view.index_columns) & set(sides[1]._view.index_columns)
+        shared = [name for name, other in zip(*keys, strict=True) if name == other and name in in_both]
+        is_stored = bool(stored) or not shared or all(side._view.index_is_stored for side in sides)
+        return DataFrame(merged.indexed(dict.fromkeys([*shared, *stored]), is_stored))
 
     def _index_columns(self, argument: str) -> Mapping[str, Expression]:
         if not self._view.index:

@@ -40,8 +40,23 @@ def _plain(value: Any) -> Any:
     return value[()] if isinstance(value, np.ndarray) else value.item()
 
 
+def _is_reordered(value: Any) -> bool:
+    """Whether this is a pandas Series whose index has the row numbers in another order, as after `sort_values`."""
+    if not hasattr(value, "iloc"):
+        return False
+    index = value.index
+    if index.name is not None or index.dtype.kind != "i" or index.is_monotonic_increasing:
+        return False
+    return index.is_unique and index.min() == 0 and index.max() == len(index) - 1
+
+
 def _aligned(value: Any, like: Table | Column, what: str) -> AnyColumn:
     """Returns a Column or an array as column data with the length and the device of `like`."""
+    if _is_reordered(value):
+        raise ValueError(
+            f"{what} is a series whose index is out of order, and rows are matched by position; "
+            "call sort_index() to match them by that index, or reset_index(drop=True) to keep their order"
+        )
     data = value.data if isinstance(value, Column) else column_of_array(value)
     if len(data) != len(like):
         raise ValueError(f"{what} has {len(data):,} rows where {len(like):,} are needed; rows are matched by position")

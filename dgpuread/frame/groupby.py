@@ -39,7 +39,8 @@ def _of_every_column(function: str) -> Callable[..., DataFrame]:
 class GroupBy(Windows):
     """The rows of a frame, in groups."""
 
-    _frame: DataFrame
+    _source: DataFrame  # As in pandas, a later assignment to this frame is seen, until columns are selected.
+    _key_columns: Mapping[str, Series]  # as they were when the groups were made
     _keys: Mapping[str, str]  # maps each key column of the frame to its name in the result
     _values: Sequence[str]
     _columns: Sequence[str]  # that `head` gives: all those of the frame, or the selected ones
@@ -47,13 +48,17 @@ class GroupBy(Windows):
     _dropna: bool
     _as_index: bool
 
+    @property
+    def _frame(self) -> DataFrame:
+        return self._source.assign(**self._key_columns)
+
     def __getitem__(self, names: str | Sequence[str]) -> Any:
         values = self._frame[arguments.names(names, "the selection")].columns
         cls = SeriesGroupBy if isinstance(names, str) else GroupBy
-        return cls(self._frame, self._keys, values, values, self._sort, self._dropna, self._as_index)
+        return cls(self._frame, {}, self._keys, values, values, self._sort, self._dropna, self._as_index)
 
     def __getattr__(self, name: str) -> SeriesGroupBy:
-        if not name.startswith("_") and name in self._frame.columns:
+        if not name.startswith("_") and name in self._source.columns:
             return self[name]
         raise AttributeError(f"dgpuread's groupby has no {name!r}; to_dask_dataframe() gives a frame whose groupby may")
 
@@ -132,7 +137,8 @@ class GroupBy(Windows):
         required = [*(self._keys if self._dropna else ()), *(self._values if dropna else ())]
         finer = replace(
             self,
-            _frame=self._frame.dropna(subset=required),
+            _source=self._frame.dropna(subset=required),
+            _key_columns={},
             _keys={**self._keys, **{name: name for name in self._values}},
             _sort=False,
             _dropna=False,
@@ -182,19 +188,18 @@ def _is_column(key: Series, frame: DataFrame) -> bool:
 def grouped(frame: DataFrame, by: Sequence[str | Series], sort: bool, dropna: bool, as_index: bool) -> GroupBy:
     """A Series that is a key becomes a hidden column, so that it does not replace the column whose name it has."""
     keys: dict[str, str] = {}
-    source = frame
+    key_columns: dict[str, Series] = {}
     by = [key.name if isinstance(key, Series) and _is_column(key, frame) else key for key in by]
     columns = frame[[key for key in by if not isinstance(key, Series)]].columns
     for position, key in enumerate(by):
         if isinstance(key, Series):
             name = f"{key.name}_{position}" if key.name in (*keys.values(), *columns) else key.name
             hidden = f"{name}#key"
-            source = source.assign(**{hidden: key})
-            keys[hidden] = name
+            keys[hidden], key_columns[hidden] = name, key
         else:
-            keys[key] = key
+            keys[key], key_columns[key] = key, frame[key]
     values = [name for name in frame._data_columns() if name not in keys]
-    return GroupBy(source, keys, values, frame.columns, sort, dropna, as_index)
+    return GroupBy(frame, key_columns, keys, values, frame.columns, sort, dropna, as_index)
 
 
 class SeriesGroupBy(GroupBy):

@@ -47,6 +47,10 @@ class Rows(Lazy):
         counted = plan.Group((node,), (), None, None, (Aggregate("rows", None, "size"),))
         return tasks_of(planned(counted, self._memory), on_host).get()[0].column_data[0][0].as_py()
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        """Without this, NumPy and pandas would iterate over a frame, and take its column names for its values."""
+        raise TypeError(f"a lazy {type(self).__name__} is not an array; call to_pandas() or to_arrow() first")
+
     def _to_host(self, **options: Any) -> Table:
         return whole(tasks_of(self._planned, on_host).get(**options))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -101,7 +102,7 @@ class Scalar(_OneColumn):
 
     @classmethod
     def _of(cls, node: Any) -> Self:
-        return cls(View.of(node).reduced("min"))  # The minimum of one row is that row's value.
+        return cls(Series._of(node)._only_value()._view)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a lazy value is neither true nor false until compute() is called")
@@ -182,6 +183,11 @@ class Series(_OneColumn, Rows, Windows):
         arguments.refuse(function, others, arguments.OF_REDUCTIONS)
         return Scalar(self._view.reduced(function, ddof))
 
+    def _only_value(self) -> Scalar:
+        """Returns the value of a Series that has one row. That is its minimum, except that a minimum skips NaN."""
+        value = self.min()
+        return value.mask((self != self).max(), math.nan) if pa.types.is_floating(self.type) else value
+
     def any(self) -> Scalar:
         return self.astype("bool").max().fillna(False)
 
@@ -194,8 +200,8 @@ class Series(_OneColumn, Rows, Windows):
             return Operators.isin(self, values)  # type: ignore[attr-defined]
         if not isinstance(values, Operators):
             raise TypeError("isin takes one column of a frame")
-        name = list(values._view.columns)[-1]
-        keys = Series(values._view.select([name])).rename("key").drop_duplicates().to_frame()
+        column = values if isinstance(values, Series) else values._as_one_column()
+        keys = column.rename("key").drop_duplicates().to_frame()
         source, own = keys.assign(found=True)._view.plan, self.rename("key")._view
         join = plan_join(pa.schema([("key", self.type)]), source.schema, "left", "key").select(["found"])
 

@@ -11,6 +11,8 @@ from dgpuread.expr.expressions import Operators
 from dgpuread.frame.dataframe import REDUCTIONS, DataFrame
 from dgpuread.frame.series import Scalar, Series
 from dgpuread.frame.view import View
+from dgpuread.frame.windows import Windowing
+from dgpuread.ops.window.window import Window
 from dgpuread.plan import nodes as plan
 from dgpuread.table.types import common_type
 
@@ -36,7 +38,13 @@ class _ActsAsSeries(Operators, DataFrame):
     """A frame that also has the operators and the functions of a Series."""
 
     __hash__ = object.__hash__
-    astype, fillna, replace, round = DataFrame.astype, DataFrame.fillna, DataFrame.replace, DataFrame.round
+    astype, replace, round = DataFrame.astype, DataFrame.replace, DataFrame.round
+
+    def fillna(self, value: Any) -> DataFrame:
+        return self._apply("fillna", self, value) if isinstance(value, DataFrame) else DataFrame.fillna(self, value)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a lazy aggregate cannot be iterated over; columns has its names, and to_pandas() its values")
 
     @classmethod
     def _of(cls, node: plan.Node) -> Any:
@@ -52,6 +60,27 @@ class _ActsAsSeries(Operators, DataFrame):
     aggregate = agg
 
 
+def _aligned(left: DataFrame, right: DataFrame, how: str) -> DataFrame:
+    """Joins two frames on their keys, with the rows in the order that pandas gives two aligned Series.
+
+    That is the left side's order in a left join, or if both have the same keys in the same order. Otherwise it is
+    the order of the keys.
+    """
+    keys = left._view.index_columns
+    left = left.assign(**{"#left": _row_numbers(left)})
+    if how == "left":
+        both = left.merge(right, how, left_index=True, right_index=True)
+        return both.sort_values("#left").drop(columns="#left")
+    both = left.merge(right.assign(**{"#right": _row_numbers(right)}), how, left_index=True, right_index=True)
+    has_same_order = (both["#left"] == both["#right"]).fillna(False).all()
+    both["#left"] = both["#left"].where(has_same_order, 0)
+    return both.drop(columns="#right").sort_values(["#left", *keys]).drop(columns="#left")
+
+
+def _row_numbers(frame: DataFrame) -> Series:
+    return Series(Windowing(frame._view).compute(Window("cumcount"), {"row": None}))
+
+
 class KeyedColumn(_ActsAsSeries):
     """A frame of keys and a last column of values, where pandas gives a Series with the keys in its index.
 
@@ -61,11 +90,16 @@ class KeyedColumn(_ActsAsSeries):
     def _data_columns(self) -> list[str]:
         return self._columns_without_index()
 
+    def __contains__(self, name: object) -> bool:
+        if name not in self.columns:
+            raise TypeError(f"{name!r} is not a column, and `in` cannot search the keys; use isin() on a key column")
+        return True
+
     def _apply(self, op: str, *operands: Any) -> Any:
         """As in pandas, aggregates of different groupbys are aligned on their keys."""
-        how = "left" if op in ("where", "mask") else "outer"  # These two replace values, and add no group.
+        how = "left" if op in ("where", "mask", "fillna") else "outer"  # These replace values, and add no group.
         operands = tuple(operand(self) if callable(operand) else operand for operand in operands)
-        keys, name = self.columns[:-1], self.columns[-1]
+        keys, name = self.columns[:-1], self._as_one_column().name
         frame = self.to_frame()
         values = list(operands)
         for position, operand in enumerate(operands):
@@ -75,8 +109,7 @@ class KeyedColumn(_ActsAsSeries):
             if frame._view.has_rows_of(operand._view):
                 frame[hidden] = operand
             else:
-                frame = frame.merge(operand.rename(hidden), how, left_index=True, right_index=True)
-                frame = frame.sort_values(keys)
+                frame = _aligned(frame, operand.to_frame(hidden), how)
         if any(isinstance(each, DataFrame) for each in values):
             raise TypeError("an operand must be an aggregate with the same keys, a Scalar or a plain value")
         values = [frame[it] if isinstance(own, KeyedColumn) else it for it, own in zip(values, operands, strict=True)]
@@ -85,7 +118,7 @@ class KeyedColumn(_ActsAsSeries):
     @property
     def name(self) -> Any:
         """The name of the values, unless a column is called "name"."""
-        return self["name"] if "name" in self else self.columns[-1]
+        return self["name"] if "name" in self.columns else self.columns[-1]
 
     @property
     def size(self) -> Scalar:
@@ -93,7 +126,9 @@ class KeyedColumn(_ActsAsSeries):
         return self._row_count()
 
     def _as_one_column(self) -> Series:
-        return self[self.columns[-1]]
+        if len(names := self._columns_without_index()) != 1:
+            raise TypeError(f"this aggregate now has the columns {names}; pick one, or call to_frame() first")
+        return self[names[0]]
 
     def to_frame(self, name: str | None = None) -> DataFrame:
         return DataFrame(self._view) if name is None else super().rename(columns={self.columns[-1]: name})
@@ -120,13 +155,11 @@ class KeyedColumn(_ActsAsSeries):
 class ReducedRow(_ActsAsSeries):
     """The one row of `df.sum()` and the like, where pandas gives a Series with the columns' names in its index."""
 
-    _is_labelled = True  # False after `reset_index(drop=True)`, when two rows are combined by position
-
     def _apply(self, op: str, *operands: Any) -> Any:
         def value(operand: Any, position: int, name: str) -> Any:
             if not isinstance(operand, DataFrame):
                 return operand
-            by_name = self._is_labelled and getattr(operand, "_is_labelled", True)
+            by_name = not isinstance(self, _UnlabelledRow) and not isinstance(operand, _UnlabelledRow)
             names = operand.columns
             if (
                 not isinstance(operand, ReducedRow)
@@ -135,7 +168,7 @@ class ReducedRow(_ActsAsSeries):
             ):
                 raise TypeError("an operand must be a reduction of the same columns, a Scalar or a plain value")
             column = operand[name if by_name else names[position]]
-            return column if self._view.has_rows_of(column._view) else column.min()  # which is its one value
+            return column if self._view.has_rows_of(column._view) else column._only_value()
 
         results = {
             name: self[name]._apply(op, *(value(operand, position, name) for operand in operands))
@@ -158,15 +191,8 @@ class ReducedRow(_ActsAsSeries):
     def _window_source(self) -> NoReturn:
         raise UnsupportedError(f"a window function {_ACROSS_COLUMNS}")
 
-    def _with_view(self, view: View) -> ReducedRow:
-        row = ReducedRow(view)
-        row._is_labelled = self._is_labelled
-        return row
-
     def reset_index(self, drop: bool = False) -> DataFrame:
-        row = self._with_view(self._view)
-        row._is_labelled = self._is_labelled and not drop
-        return row
+        return _UnlabelledRow(self._view) if drop else self.copy()
 
     def to_frame(self, name: str = "0") -> DataFrame:
         """A frame of one column, in which each value is a row."""
@@ -174,3 +200,7 @@ class ReducedRow(_ActsAsSeries):
         dtype = functools.reduce(common_type, (column.type for column in columns))
         frames = [(column if column.type == dtype else column.astype(dtype)).to_frame(name) for column in columns]
         return frames[0] if len(frames) == 1 else self._of(plan.Union(tuple(frame._view.plan for frame in frames)))
+
+
+class _UnlabelledRow(ReducedRow):
+    """A row after `reset_index(drop=True)`, which is combined with another row by position and not by name."""

@@ -116,7 +116,12 @@ class Windows:
         arguments.refuse("diff", others, _OF_WINDOWS)
         windowing, columns = self._window_source()
         shifted = windowing.compute(Window("shift", periods=periods), columns)
-        differences = {name: Formula(columns[name]) - Formula(it) for name, it in shifted.columns.items()}
+        differences = {}
+        for name, earlier in shifted.columns.items():
+            # Outside a groupby, pandas tells only whether a boolean has changed.
+            is_flag = not windowing.keys and pa.types.is_boolean(shifted.type_of(earlier))
+            value = Formula(columns[name])
+            differences[name] = value != Formula(earlier) if is_flag else value - Formula(earlier)
         return self._window_result(_with_formulas(shifted, differences))
 
 

@@ -170,3 +170,14 @@ def test_the_methods_work_inside_map_partitions(device):
 
     result = dgr.from_arrow(DATA, npartitions=2, device=device).map_partitions(centred).to_arrow()
     assert result.to_pydict() == {"A": [3, 4, 5], "C": [1.5, 8.0, 40.0], "N": [1, 2, 2]}
+
+
+def test_a_reordered_pandas_series_is_refused():
+    table = dgr.Table.from_arrow(DATA, "cpu")
+    running = table.to_pandas().a.sort_values().cumsum()
+    with pytest.raises(ValueError, match="sort_index"):
+        table.assign(running=running)
+    column = dgr.from_arrow(DATA, device="cpu").a.map_partitions(lambda column: column.to_pandas().sort_values())
+    with pytest.raises(ValueError, match="sort_index"):
+        column.compute()
+    assert table.assign(running=running.sort_index()).running.tolist() == [5, 1, 9, 2, 14]

@@ -180,3 +180,105 @@ def test_proportions_leave_a_key_of_that_name_alone():
     for counted in (frame, frame.groupby("proportion").x):
         found = counted.value_counts(normalize=True).to_arrow().to_pylist()
         assert found == [{"proportion": 7, "x": 1, "proportion_size": 1.0}]
+
+
+def falling(d, column="qty"):
+    return totals(d, column).sort_values(ascending=False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: (falling(d) + (totals(d) * 2).sort_values(ascending=False)).cumsum(),
+        lambda d: (falling(d) + totals(d).sort_values()).cumsum(),
+        lambda d: (falling(d) + falling(d).nlargest(2)).cumsum(),
+        lambda d: falling(d).where(totals(d, "id") > 0).cumsum(),
+        lambda d: falling(d[d.item != "fig"]).where(lambda sums: sums > sums.mean()).fillna(totals(d, "id")),
+    ],
+)
+def test_aligned_aggregates_have_the_order_of_pandas(cpu_df, pdf, case):
+    assert_like_pandas(case(cpu_df).reset_index(name="n"), case(pdf).reset_index(name="n"))
+
+
+def test_keys_of_both_sides_of_a_merge_stay_keys(cpu_df, pdf):
+    def case(d):
+        groups = d.groupby("weight")
+        return groups[["qty"]].sum().merge(groups[["id"]].max(), on="weight").sort_values("weight").round().cumsum()
+
+    assert_like_pandas(case(cpu_df).reset_index(), case(pdf).reset_index())
+
+
+def test_a_stored_index_of_both_sides_of_a_merge_stays_the_index(tmp_path):
+    stored = pd.DataFrame({"k": [1, 2, 3], "j": [4, 5, 6], "a": [7, 7, 8]}).set_index(["k", "j"])
+    stored.to_parquet(tmp_path / "a.parquet")
+    frame = dgr.read_parquet(tmp_path / "a.parquet", device="cpu")
+    assert frame.merge(frame, on="k").sum().to_arrow().to_pylist() == [stored.merge(stored, on="k").sum().to_dict()]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_stored_index_stays_the_index_beside_a_frame_that_has_none(tmp_path, step):
+    plain = pd.DataFrame({"a": [7, 7, 8]})
+    plain.set_axis(pd.Index([4, 1, 2], name="k")).to_parquet(tmp_path / "a.parquet")
+    frames = [dgr.read_parquet(tmp_path / "a.parquet", device="cpu"), plain][::step]
+    assert dgr.concat(frames).drop_duplicates().a.to_arrow().to_pylist() == [7, 8]
+    assert dgr.concat(frames, join="inner").columns == ["a"]
+
+
+def test_isin_takes_every_value_of_a_row(cpu_df, pdf):
+    def case(d):
+        return d.id.isin(d[["qty", "shop"]].max())
+
+    assert_like_pandas(case(cpu_df), case(pdf))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda d: max(totals(d)),
+        lambda d: list(d[["qty"]].sum()),
+        lambda d: "fig" in totals(d),
+        lambda d: np.where(totals(d) > 5, 1, 0),
+        lambda d: np.array(d),
+        lambda d: pd.DataFrame(d),
+    ],
+)
+def test_column_names_are_not_taken_for_values(cpu_df, case):
+    with pytest.raises(TypeError):
+        case(cpu_df)
+
+
+def test_an_aggregate_with_a_new_column_is_no_series(cpu_df, pdf):
+    sums = totals(cpu_df)
+    sums["one"] = 1
+    for case in (sums.max, lambda: sums * 2):
+        with pytest.raises(TypeError, match="to_frame"):
+            case()
+    assert sums.to_frame().max().to_arrow().to_pylist() == [{"item": "plum", "qty": totals(pdf).max(), "one": 1}]
+
+
+def test_persisted_rows_without_labels_are_combined_by_position(cpu_df, pdf):
+    left, right = dask.persist(
+        *(cpu_df[names].max().reset_index(drop=True) for names in (["id", "qty"], ["qty", "id"]))
+    )
+    total = pdf.id.max() + pdf.qty.max()
+    assert (left + right).to_arrow().to_pylist() == [{"id": total, "qty": total}]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_persisted_scalar_keeps_nan_apart_from_null(df, dtype):
+    zero = (df.weight.min() * 0).astype(dtype)
+    nan, null, number = dask.persist(zero / zero, df[df.id < 0].weight.min().astype(dtype), zero)
+    assert np.isnan(nan.compute())
+    assert (null.compute(), number.compute()) == (None, 0)
+    assert nan.type == zero.type
+
+
+def test_groups_outlast_assignments_as_in_pandas(cpu_df, pdf):
+    def case(d):
+        groups = d.groupby("shop")
+        before = groups.qty
+        d["qty"] = d.qty * 2
+        d["shop"] = 0
+        return d.assign(before=before.transform("max"), after=groups.qty.transform("max"))[["before", "after"]]
+
+    assert_like_pandas(case(cpu_df), case(pdf))

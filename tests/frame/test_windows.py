@@ -166,3 +166,9 @@ def test_explode(device, tmp_path):
 def test_a_shift_fills_the_rows_whose_key_is_missing(df, pdf):
     expected = pdf.groupby("shop")["id"].shift(1, fill_value=-1)
     assert df.groupby("shop")["id"].shift(1, fill_value=-1).compute().tolist() == expected.tolist()
+
+
+def test_diff_of_booleans_tells_whether_they_changed(df, pdf):
+    found, expected = ((d.id % 3 == 0).diff() for d in (df, pdf))
+    assert found.type == pa.bool_()
+    assert_equal(found, expected)
