@@ -172,16 +172,15 @@ class Comparison:
         self.bench, self.jobs = bench, jobs
         self.reference: dict[str, tuple[float, Fingerprint | None]] = {}
 
-    def time(self, client: Client, label: str, at_most: float | None = None) -> None:
+    def time(self, client: Client, label: str, at_most: float | None = None, protocol: str | None = None) -> None:
         for job in self.jobs:
             with self.bench.case(job, label) as case:
-                self._time(client, job, case, at_most)
+                self._time(client, job, case, at_most, protocol)
 
-    def _time(self, client: Client, job: str, case: Case, at_most: float | None) -> None:
+    def _time(self, client: Client, job: str, case: Case, at_most: float | None, protocol: str | None) -> None:
         bench = self.bench
         client.run(exchange.reset_figures)
-        label = case.record["workload"]
-        repeats = 1 if "tls" in label else bench.repeats  # Encrypting the tables takes seconds.
+        repeats = 1 if protocol == "tls" else bench.repeats  # Encrypting the tables takes seconds.
         runs, frame = _persisted(client, repeats, lambda: self.jobs[job](bench))
         case.add(OURS, runs)
         moved: Counter[str] = Counter()
@@ -207,7 +206,7 @@ class Comparison:
             case.goal("x one worker's time", ratio, at_most=at_most)
         else:
             case.note(speedup=1 / ratio)
-        if "tcp" in label:
+        if protocol == "tcp":
             case.goal("ms", case.record["ms"][OURS], at_most=TCP_TARGET_MS[job] * bench.scale)
 
 
@@ -245,4 +244,4 @@ def run(bench: Bench) -> None:
     for label, protocol, use_ipc, at_most in TWO_WORKERS if bench.device == "gpu" else TWO_WORKERS[:1]:
         if comparison.jobs and (protocol != "ucx" or _may_use_ucx()):
             with dask.config.set({IPC_SETTING: use_ipc}), dgr.cluster(2, protocol=protocol, **place) as client:
-                comparison.time(client, label, at_most)
+                comparison.time(client, label, at_most, protocol)
