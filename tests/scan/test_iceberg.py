@@ -234,11 +234,10 @@ def test_old_metadata_without_a_uuid_is_one_history(create, tmp_path):
     assert rows_of(read_iceberg(table.location(), device="cpu")) == [{"x": 1}]
 
 
-def test_manifests_are_read_over_one_ftp_connection(create, tmp_path, monkeypatch):
+def test_manifests_are_read_over_one_ftp_connection(create, tmp_path):
     table = create(pa.schema({"x": pa.int64()}))
     for x in range(4):
         table.append(pa.table({"x": [x]}))
-    monkeypatch.setattr(LikeFtp, "store", {})
     filesystem = LikeFtp()
     filesystem.pipe({str(path): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()})
     found = read_iceberg(table.location(), filesystem=filesystem, device="cpu").to_arrow()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dgpuread import cuda
+from dgpuread.execute.spill import SpilledBytes
 from dgpuread.table import compressed
 from dgpuread.table.compressed import SHEET_BYTES, Excerpt
 from dgpuread.table.packed import Packer
@@ -18,11 +19,6 @@ def compress(*arrays):
     for array in arrays:
         packer.add_buffer(cuda.upload(np.insert(array.view(np.uint8), 0, 0)).view(1))
     return compressed.compress(packer)
-
-
-def excerpt_of(array, offsets, start, nbytes):
-    own = offsets[start // SHEET_BYTES : cuda.blocks_for(start + nbytes, SHEET_BYTES) + 1]
-    return Excerpt(array[own[0] : own[-1]], own, start % SHEET_BYTES, nbytes)
 
 
 @cuda.stream_scope()
@@ -63,7 +59,7 @@ def test_any_ranges_come_back_on_the_device_and_on_the_host(monkeypatch, window_
 
     ranges = [(0, len(packed)), (64, 0), (4096, 0), (4032, 128), (4096, 4096), (len(packed) - 64, 64)]
     ranges += [(64 * start, 64 * count) for start, count in random.integers(300, size=(10, 2))]
-    excerpts = [excerpt_of(array, offsets, *each) for each in ranges]
+    excerpts = [SpilledBytes(array, offsets).excerpt(*each) for each in ranges]
     expected = [packed[start : start + nbytes] for start, nbytes in ranges]
     assert np.array_equal(decompress(excerpts), np.concatenate(expected))
     assert all(map(np.array_equal, map(compressed.decompress_on_host, excerpts), expected))

@@ -13,7 +13,10 @@ class LikeFtp(MemoryFileSystem):
     """It has one connection, it can rename but not copy, and it answers 550 for a missing file."""
 
     protocol, cachable = "ftp", False
-    connection = threading.Lock()
+
+    def __init__(self):
+        super().__init__()
+        self.connection, self.store, self.pseudo_dirs = threading.Lock(), {}, [""]
 
     def _open(self, *args, **options):
         assert self.connection.acquire(blocking=False), "two threads used the connection at once"
@@ -36,8 +39,6 @@ class LikeFtp(MemoryFileSystem):
 
 def test_a_dataset_is_written_and_replaced_over_ftp(monkeypatch):
     monkeypatch.setattr("dgpuread.io.remote.ATTEMPTS", 1)
-    monkeypatch.setattr(LikeFtp, "store", {})
-    monkeypatch.setattr(LikeFtp, "pseudo_dirs", [""])
     filesystem = LikeFtp()
     for rows in 8, 12:
         table = pa.table({"x": range(rows)})
@@ -45,8 +46,7 @@ def test_a_dataset_is_written_and_replaced_over_ftp(monkeypatch):
         assert dgr.read_table("/ftp-out", filesystem=filesystem, device="cpu").to_arrow() == table
 
 
-def test_threads_write_single_files_over_one_ftp_connection(monkeypatch):
-    monkeypatch.setattr(LikeFtp, "store", {})
+def test_threads_write_single_files_over_one_ftp_connection():
     filesystem, table = LikeFtp(), dgr.Table.from_arrow(pa.table({"x": [1, 2]}), "cpu")
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda name: table.to_parquet(f"/{name}.parquet", filesystem=filesystem), "abcd"))
