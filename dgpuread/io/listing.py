@@ -84,11 +84,9 @@ def _look_up(tree: RemoteTree, path: str) -> RemoteFile | tuple[str, str]:
     if tree.is_web:  # Here "?" starts a query, and only a page of links can be listed.
         if "*" in path.partition("?")[0]:
             return split_pattern(path, lambda folder: False)
-    elif WILDCARD.search(path):
-        with tree.store.lock():
-            if not filesystem.exists(path):
-                return split_pattern(path, filesystem.isdir)
-    if not (tree.is_web and path.endswith("/")) and (info := tree.store.info(path))["type"] != "directory":
+    elif WILDCARD.search(path) and not filesystem.exists(path):
+        return split_pattern(path, filesystem.isdir)
+    if not (tree.is_web and path.endswith("/")) and (info := filesystem.info(path))["type"] != "directory":
         may_be_marker = tree.is_azure and not info["size"]  # Some tools leave an empty blob under a folder's name.
         if not (may_be_marker and any(tree.children(path.rstrip("/") + "/"))):
             return RemoteFile.of(tree.store, path, info)

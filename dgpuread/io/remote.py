@@ -9,9 +9,7 @@ import mmap
 import os
 import random
 import re
-import threading
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -25,16 +23,14 @@ from dgpuread.io.coalesce import LARGEST_REQUEST_BYTES, Part, Span, coalesced
 from dgpuread.io.credentials import keep_secret, plain_urls, redacted
 from dgpuread.io.direct import DirectFile, direct_file
 from dgpuread.io.paths import absolute
+from dgpuread.io.serial import SERIAL_PROTOCOLS, Serialized
 
 ATTEMPTS = 8  # If a store fails one request in five, only one in 400,000 fails every attempt.
 FIRST_BACKOFF_SECONDS = 0.05  # It doubles each time, so the pauses add up to at most 6.4 s.
 RETRY_SECONDS = 15  # After this long a second failure is the last, since some clients retry for long themselves.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
 _TRY_LATER = (408, 429)  # The only HTTP statuses below 500 that are worth another attempt.
-# These file systems do all their work through one connection or one open file, which threads cannot share.
-_SERIAL_PROTOCOLS = ("ftp", "sftp", "tar", "libarchive")
 
-_serial_calls = threading.RLock()
 retried: collections.Counter[str] = collections.Counter()  # Counts this process's retries, for job reports.
 
 T = TypeVar("T")
@@ -128,16 +124,6 @@ class Store:
         """Whether this is an object store, which has neither real folders nor a rename."""
         return speaks(self.filesystem, "s3", "gs", "gcs", "abfs")
 
-    def lock(self) -> AbstractContextManager[Any]:
-        """Hold this during a call to the file system. Threads wait only where they would disturb each other."""
-        layers = self.filesystem, getattr(self.filesystem, "fs", None)  # A cache has another file system below it.
-        is_serial = any(hasattr(layer, "protocol") and speaks(layer, *_SERIAL_PROTOCOLS) for layer in layers)
-        return _serial_calls if is_serial else nullcontext()
-
-    def info(self, path: str) -> Mapping[str, Any]:
-        with self.lock():
-            return self.filesystem.info(path)
-
     def name(self, path: str) -> str:
         """Returns a path as a URL that is safe to print."""
         return plain_urls(path if "://" in path else self.filesystem.unstrip_protocol(path))
@@ -181,9 +167,8 @@ class RemoteFile:
             raise native.changed(self.name)
 
     def check_unchanged(self) -> None:
-        with self.store.lock():
-            self.filesystem.invalidate_cache(self.path)
-            info = self.filesystem.info(self.path)
+        self.filesystem.invalidate_cache(self.path)
+        info = self.filesystem.info(self.path)
         self.compare(_version(info), info["size"])
 
 
@@ -245,8 +230,7 @@ class _Request:
             with filesystem.fs.open_input_file(path) as file:
                 data = file.read_at(self.size, start)
         else:
-            with self.file.store.lock():
-                data = filesystem.cat_file(path, start=start, end=stop)
+            data = filesystem.cat_file(path, start=start, end=stop)
         return np.frombuffer(data, np.uint8)
 
     def _get_hub(self) -> np.ndarray:
@@ -331,7 +315,17 @@ def copy_to(output: np.ndarray) -> Deliver:
 
 
 def locate(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
-    """Returns the fsspec file system that serves a URL, and the path on it. The empty path stays empty."""
+    """Returns the fsspec file system that serves a URL, and the path on it. The empty path stays empty.
+
+    Any number of threads may use the file system at once.
+    """
+    filesystem, path = _resolve(url, options, filesystem)
+    layers = filesystem, getattr(filesystem, "fs", None)  # A cache has another file system below it.
+    is_serial = any(hasattr(layer, "protocol") and speaks(layer, *SERIAL_PROTOCOLS) for layer in layers)
+    return Serialized(filesystem) if is_serial else filesystem, path
+
+
+def _resolve(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> tuple[Any, str]:
     import fsspec
 
     options = dict(options or {})

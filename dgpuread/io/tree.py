@@ -189,8 +189,7 @@ class RemoteTree:
                 return sync(filesystem.loop, _list_azure, filesystem, folder, recursive)
             if recursive:
                 return list(filesystem.find(path, detail=True).values())
-            with self.store.lock():
-                return filesystem.ls(path, detail=True)
+            return filesystem.ls(path, detail=True)
 
         if self.is_hub and hub.is_above_repositories(folder):
             return []
@@ -244,21 +243,19 @@ class RemoteTree:
         found.files[:] = [name for name in found.files if name not in markers]
 
     def forget(self) -> None:
-        with self.store.lock():
-            self.filesystem.invalidate_cache()
+        self.filesystem.invalidate_cache()
         self._children.clear()
         self._infos.clear()
 
     def read(self, path: str) -> bytes | None:
         try:
-            with self.store.lock():
-                return retrying(self.name(path), lambda: self.filesystem.cat_file(path))
+            return retrying(self.name(path), lambda: self.filesystem.cat_file(path))
         except FileNotFoundError:
             return None
 
     def _files(self, paths: list[str]) -> list[RemoteFile]:
         unknown = [path for path in paths if self._infos.get(path, {}).get("size") is None]
-        infos = run_all([(self.name(path), functools.partial(self.store.info, path)) for path in unknown])
+        infos = run_all([(self.name(path), functools.partial(self.filesystem.info, path)) for path in unknown])
         self._infos.update(zip(unknown, infos, strict=True))
         return [RemoteFile.of(self.store, path, self._infos[path]) for path in paths]
 

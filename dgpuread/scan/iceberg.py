@@ -9,7 +9,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ from pyiceberg.transforms import IdentityTransform
 from dgpuread.errors import CorruptFileError, UnsupportedError
 from dgpuread.expr.expressions import Expression
 from dgpuread.io.credentials import keep_secret, redacted
-from dgpuread.io.remote import Store, locate
+from dgpuread.io.remote import locate
 from dgpuread.scan.conditions import Condition, Test
 from dgpuread.scan.field_mapping import FieldMapping, Identity
 from dgpuread.scan.options import Options
@@ -53,14 +52,6 @@ _LIMITS: dict[str, Any] = {
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
-class _WholeInputFile(FsspecInputFile):
-    """Is read as it is opened. Manifests and delete files are read on threads, which may share one connection."""
-
-    def open(self, seekable: bool = True) -> BytesIO:
-        with Store(self._fs).lock(), super().open(seekable) as stream:
-            return BytesIO(stream.read())
-
-
 class _ReadOnlyFileIO(FileIO):
     """Lets pyiceberg read through fsspec with our `storage_options`, whose names are not its own."""
 
@@ -73,7 +64,7 @@ class _ReadOnlyFileIO(FileIO):
 
     def new_input(self, location: str) -> FsspecInputFile:
         filesystem, path = self.locate(location)
-        return _WholeInputFile(path, filesystem)
+        return FsspecInputFile(path, filesystem)
 
     def new_output(self, location: str) -> Any:
         raise PermissionError("the table is open for reading only")
@@ -177,14 +168,13 @@ def _current_metadata_file(io: _ReadOnlyFileIO, folder: str) -> tuple[str, list[
     """
     filesystem, path = io.locate(f"{folder.rstrip('/')}/metadata")
     names = []
-    with Store(filesystem).lock(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         filesystem.invalidate_cache()
         names = [entry.rpartition("/")[2] for entry in filesystem.ls(path, detail=False)]
     numbers = {name: int(match[2]) for name in names if (match := _METADATA_FILE.fullmatch(name))}
     # Creating a file vN is itself the commit, and the hint is written afterwards, so there the hint may be behind.
     if "version-hint.text" in names and not any(name.startswith("v") for name in numbers):
-        with Store(filesystem).lock():
-            hint = filesystem.cat_file(f"{path}/version-hint.text").decode(errors="replace").strip()
+        hint = filesystem.cat_file(f"{path}/version-hint.text").decode(errors="replace").strip()
         if named := [name for name in names if name in (hint, f"{hint}.metadata.json")]:
             return named[0], []
         numbers = {name: number for name, number in numbers.items() if hint.isdecimal() and number == int(hint)}

@@ -16,7 +16,7 @@ from dgpuread.cuda import install
 from dgpuread.errors import CorruptFileError
 from dgpuread.expr.expressions import Expression
 from dgpuread.io.paths import WILDCARD
-from dgpuread.io.remote import Store, locate
+from dgpuread.io.remote import locate
 from dgpuread.io.sources import open_sources
 from dgpuread.parquet.tree import with_child_types
 from dgpuread.scan.catalog import Catalog
@@ -103,7 +103,7 @@ def open_snapshot(snapshot: Snapshot, options: Options) -> Dataset:
         # `open_sources` would take such a path for a pattern if its file were missing.
         for path in filter(WILDCARD.search, snapshot.paths):
             filesystem, within = locate(path, snapshot.storage_options, snapshot.filesystem)
-            Store(filesystem).info(within)
+            filesystem.info(within)
         sources = open_sources(snapshot.paths, snapshot.storage_options, snapshot.filesystem)
         if len(sources) != len(snapshot.paths):
             raise CorruptFileError(f"the table lists a folder as a data file, in or near {sources.names[0]}")

@@ -28,7 +28,7 @@ from dgpuread.encode.formats import FileFormat
 from dgpuread.encode.options import EncodeOptions, options_only_pyarrow_has
 from dgpuread.encode.template import Template
 from dgpuread.errors import OutOfMemoryError
-from dgpuread.io.remote import Store, locate
+from dgpuread.io.remote import locate
 from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.gather import slice_rows
 from dgpuread.table.table import Table
@@ -107,8 +107,7 @@ def to_parquet(
     check_options(table.schema, options)
     filesystem, path = locate(os.fspath(path), storage_options, arguments.filesystem_or_none(filesystem))
     if not isinstance(filesystem, LocalFileSystem):
-        with Store(filesystem).lock():
-            write_file(table, filesystem, path, options)
+        write_file(table, filesystem, path, options)
         return
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
@@ -205,6 +204,6 @@ def _discard(file: Any, filesystem: fsspec.AbstractFileSystem, path: str) -> Non
         file.closed = True  # Otherwise its finalizer would complete the upload.
         file.discard()
         return
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(Exception):  # FTP's errors are not OSErrors.
         file.close()
     filesystem.rm_file(path)

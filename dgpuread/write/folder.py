@@ -245,12 +245,11 @@ class RemoteFolder(Folder):
         return self.store.filesystem
 
     def _request(self, name: str, action: Callable[[], T]) -> T:
-        with self.store.lock():
-            return retrying(self.store.name(self / name), action)
+        return retrying(self.store.name(self / name), action)
 
     def _for_each(self, names: Iterable[str], action: Callable[[str], object]) -> None:
         def unless_gone(name: str) -> None:
-            with self.store.lock(), contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):
                 action(name)
 
         run_all([(self.store.name(self / name), functools.partial(unless_gone, name)) for name in names])
@@ -352,6 +351,6 @@ class RemoteFolder(Folder):
     def prune(self, names: Iterable[str]) -> None:
         """A folder is listed first, since the `rmdir` of some file systems would remove its files too."""
         for name in [] if self.store.holds_objects else _subfolders(names):
-            with self.store.lock(), contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
                 if not any(self.tree().children(self / f"{name}/")):
                     self._filesystem.rmdir(self / name)

@@ -226,12 +226,13 @@ def test_an_s3_object_that_changed_is_an_error_until_it_is_opened_again(url, rep
     assert read(open_sources(url, options), ranges((0, 0, 1))) == replacement[:1]
 
 
-def test_the_files_of_a_tar_archive_are_read_one_at_a_time(tmp_path):
-    class Slow(io.BytesIO):
-        def read(self, size=-1):
-            time.sleep(0.002)  # Another thread may now move the archive's one position.
-            return super().read(size)
+class Slow(io.BytesIO):
+    def read(self, size=-1):
+        time.sleep(0.002)  # Another thread may now move the archive's one position.
+        return super().read(size)
 
+
+def test_the_files_of_a_tar_archive_are_read_one_at_a_time(tmp_path):
     contents, archive = [random_bytes(100, seed).tobytes() for seed in range(8)], Slow()
     with tarfile.open(fileobj=archive, mode="w") as writer:
         for number, content in enumerate(contents):
@@ -239,4 +240,6 @@ def test_the_files_of_a_tar_archive_are_read_one_at_a_time(tmp_path):
         writer.add(tmp_path, "data")
     archive.seek(0)
     sources = open_sources("data", filesystem=fsspec.filesystem("tar", fo=archive, skip_instance_cache=True))
-    assert read(sources, ranges(*((number, 0, 100) for number in range(8)))) == b"".join(contents)
+    archive.seek(0)
+    for copy in pickle.loads(pickle.dumps(sources)), sources:
+        assert read(copy, ranges(*((number, 0, 100) for number in range(8)))) == b"".join(contents)

@@ -9,6 +9,28 @@ from fsspec.implementations.memory import MemoryFileSystem
 import dgpuread as dgr
 
 
+class FtpFile:
+    """Its reads and writes use the connection too."""
+
+    def __init__(self, filesystem, file):
+        self.filesystem, self.file = filesystem, file
+
+    def __getattr__(self, name):
+        member = getattr(self.file, name)
+
+        def over_the_connection(*args):
+            self.filesystem.use_connection()
+            return member(*args)
+
+        return over_the_connection if name in ("read", "write", "close") else member
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+
 class LikeFtp(MemoryFileSystem):
     """It has one connection, it can rename but not copy, and it answers 550 for a missing file."""
 
@@ -18,11 +40,18 @@ class LikeFtp(MemoryFileSystem):
         super().__init__()
         self.connection, self.store, self.pseudo_dirs = threading.Lock(), {}, [""]
 
-    def _open(self, *args, **options):
+    def use_connection(self):
         assert self.connection.acquire(blocking=False), "two threads used the connection at once"
-        time.sleep(0.005)
+        time.sleep(0.002)
         self.connection.release()
-        return super()._open(*args, **options)
+
+    def _open(self, *args, **options):
+        self.use_connection()
+        return FtpFile(self, super()._open(*args, **options))
+
+    def info(self, *args, **options):
+        self.use_connection()
+        return super().info(*args, **options)
 
     def cp_file(self, source, target):
         raise NotImplementedError
