@@ -90,7 +90,8 @@ def _look_up(tree: RemoteTree, path: str) -> RemoteFile | tuple[str, str]:
         may_be_marker = tree.is_azure and not info["size"]  # Some tools leave an empty blob under a folder's name.
         if not (may_be_marker and any(tree.children(path.rstrip("/") + "/"))):
             return RemoteFile.of(tree.store, path, info)
-    root = path.rstrip("/") + "/"
+    # The root of an archive is "", and the names in it do not start with a slash.
+    root = path.rstrip("/") + "/" if path or tree.store.holds_objects else filesystem.root_marker
     tree.prefetch(root)
     return root, ""
 

@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import tarfile
 import time
+import zipfile
 from unittest import mock
 
 import fsspec
@@ -134,3 +136,19 @@ def test_partition_folders_share_the_listing_of_their_parent(age_seconds, listin
     with mock.patch("time.time", return_value=time.time() + age_seconds - 1):
         assert len(open_sources([f"{url}/k={key}" for key in range(10)])) == 10
     assert sum("k=" not in folder for folder in listed) == listings
+
+
+@pytest.mark.parametrize("protocol", ["zip", "tar"])
+@pytest.mark.parametrize("root", ["", "/", "**/*.parquet"])
+def test_the_root_of_an_archive_lists_its_files(tmp_path, protocol, root):
+    names = ["a.parquet", "k=1/b.parquet"]
+    (tmp_path / "data/k=1").mkdir(parents=True)
+    for name in names:
+        (tmp_path / "data" / name).write_bytes(b"x")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped, tarfile.open(tmp_path / "a.tar", "w") as tarred:
+        for name in names:
+            zipped.write(tmp_path / "data" / name, name)
+            tarred.add(tmp_path / "data" / name, name)
+    archive = str(tmp_path / f"a.{protocol}")
+    assert open_sources(f"{protocol}://{root}::{archive}").relative == names
+    assert open_sources(root, filesystem=fsspec.filesystem(protocol, fo=archive)).relative == names
