@@ -18,6 +18,7 @@ from dgpuread.execute.tasks import refs
 from dgpuread.expr.expressions import ColumnRef
 from dgpuread.io.turns import giving_way
 from dgpuread.ops.group.distinct import distinct
+from dgpuread.ops.group.key_order import in_key_order
 from dgpuread.ops.join.join import BuiltSide
 from dgpuread.ops.join.plan import JoinPlan, Side, other_side
 from dgpuread.ops.join.shuffle import partition_side
@@ -123,7 +124,7 @@ class Lowering(Builder):
             case plan.Join(choice=JoinChoice("partitioned", build)):
                 return self._partitioned_join(node, build)
             case plan.Group(choice=GroupChoice(sorted_partitions=int(count))):
-                return self.coalesced(self._group(node), count).then("", sort.sort_table, node.keys)
+                return self.coalesced(self._group(node), count).then("", in_key_order, node.keys)
             case plan.Group():
                 return self._group(node)
             case plan.Distinct():

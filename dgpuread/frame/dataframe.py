@@ -39,7 +39,7 @@ from dgpuread.ops.sort.sort import check_sort
 from dgpuread.plan import nodes as plan
 from dgpuread.plan.traversal import unique_key
 from dgpuread.table.table import Table
-from dgpuread.table.types import NUMBERS, family, refuse_unordered
+from dgpuread.table.types import NUMBERS, family, has_ordered_categories, refuse_unordered
 
 if TYPE_CHECKING:
     from dgpuread.frame.groupby import GroupBy
@@ -520,6 +520,8 @@ class DataFrame(Rows, Windows):
         npartitions = arguments.count_or_none(npartitions, "npartitions")
         # pandas' groups are sorted by key, so their keys break ties. The groupby then need not sort them itself.
         source, key = self._view.plan, unique_key(self._view.plan)
+        if any(has_ordered_categories(source.schema.field(name).type) for name in key or ()):
+            key = None  # A sort would go by their values, so these ties keep the order of the groups.
         breakers = [name for name in key or () if name not in names]
         by, flags = (*names, *breakers), [*flags, *[True] * len(breakers)]
         return self._of_rows(plan.Sort((source,), by, tuple(flags), na_position, npartitions, has_ties=key is None))

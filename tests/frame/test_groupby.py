@@ -99,3 +99,37 @@ def test_keys_of_which_the_footers_know_nothing_can_be_grouped_by(cpu_df, sales,
     unknown = cpu_df[["qty"]].map_partitions(lambda table: pa.table({"n": table["qty"]}), meta={"n": "int64"})
     merged = empty.merge(unknown, "right", left_on="id", right_on="n")
     assert merged.groupby(["id", "n"]).size().npartitions == 1
+
+
+BY_GRADE = {
+    "sum": lambda df, **options: df.groupby("grade").x.sum(**options),
+    "two keys": lambda df, **options: df.groupby(["k", "grade"], dropna=False).x.median(**options),
+    "running sum": lambda df, **options: df.groupby("grade").x.sum(**options).cumsum(),
+    "head": lambda df, **options: df.groupby("grade").x.max(**options).head(2),
+    "ties": lambda df, **options: df.groupby("grade").k.max(**options).nlargest(2),
+    "no rows": lambda df, **options: df[df.x < 0].groupby("grade").x.sum(**options),
+}
+
+
+@pytest.mark.parametrize("case", BY_GRADE)
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_groups_of_ordered_categories_come_in_their_order(tmp_path, device, case, is_stored):
+    grades = pd.Categorical(["mid", "hi", None, "lo", "hi", "lo"] * 2, ["lo", "unused", "mid", "hi"], ordered=True)
+    frame = pd.DataFrame({"grade": grades, "k": [0] * 6 + [1] * 6, "x": range(12)})
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    if is_stored:
+        df = dgr.read_parquet(tmp_path / "a.parquet", blocksize=1, device=device)
+    else:
+        df = dgr.from_pandas(frame, npartitions=5, device=device)
+    expected = BY_GRADE[case](frame).reset_index()
+    found = BY_GRADE[case](df, split_every=2).to_pandas()
+    pd.testing.assert_frame_equal(found.astype("string"), expected.astype("string"), check_column_type=False)
+
+
+def test_shuffled_groups_of_ordered_categories_are_in_their_order_in_each_partition(device):
+    levels = list(range(20, 0, -1))
+    frame = pd.DataFrame({"level": pd.Categorical(sorted(levels), levels, ordered=True), "x": 1})
+    sums = dgr.from_pandas(frame, npartitions=4, device=device).groupby("level").x.sum(split_out=2)
+    for position in range(2):
+        found = sums.partitions[position].to_arrow()["level"].to_pylist()
+        assert found == sorted(found, reverse=True) != []
