@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgpuread.errors import SchemaError, UnsupportedError
-from dgpuread.expr import literals, number_text, time_text, twins, zones
+from dgpuread.expr import decimals, literals, number_text, time_text, twins, zones
 from dgpuread.expr.instructions import (
     Body,
     Instruction,
@@ -119,15 +119,13 @@ def rescaled(source: Instruction, ratio: Fraction, dtype: pa.DataType) -> Instru
 
 
 def _from_float(source: Instruction, dtype: pa.DataType) -> Instruction:
-    source = machine_cast(source, FLOAT64)
+    source, (low, high) = machine_cast(source, FLOAT64), bounds(dtype)
     if family(dtype) == "decimal":
-        source = RINT(FLOAT64, compute("mul", source, float(ticks(dtype))))
-    else:
-        source = require(source, test("eq", TRUNC(FLOAT64, source), source), _digits_failure(dtype))
-    low, high = bounds(dtype)
+        count = decimals.nearest_count(source, dtype, _range_failure(dtype))
+        return machine_cast(within(count, low, high, _range_failure(dtype)), dtype)
+    source = require(source, test("eq", TRUNC(FLOAT64, source), source), _digits_failure(dtype))
     top = float(high) if float(high) <= high else math.nextafter(high, 0)
-    bottom = -top if family(dtype) == "decimal" else float(low)
-    return machine_cast(within(source, bottom, top, _range_failure(dtype)), dtype)
+    return machine_cast(within(source, float(low), top, _range_failure(dtype)), dtype)
 
 
 def _range_failure(dtype: pa.DataType) -> str:
@@ -216,7 +214,7 @@ def _between_numbers(source: Instruction, dtype: pa.DataType) -> Instruction:
         return test("ne", source, 0)
     if target == "float":
         if family(source.type) == "decimal":
-            source = compute("div", machine_cast(source, FLOAT64), float(ticks(source.type)))
+            source = decimals.nearest_float(source)
         if machine_type(dtype) == pa.float16():
             source = machine_cast(source, FLOAT64)
         return machine_cast(source, dtype)

@@ -82,7 +82,7 @@ def _joined(chunks: list[pa.Array], dtype: pa.DataType) -> pa.Array:
 
 
 def _wide_to_float(array: pa.Array) -> pa.Array:
-    """Adds up the 64-bit words from the top, as the kernel does, so that both devices round alike."""
+    """Adds up the 64-bit words from the top, as the kernel does, so that both devices estimate alike."""
     magnitude, count = pc.abs(array), array.type.byte_width // 8
     words = np.frombuffer(magnitude.buffers()[1] or b"", np.uint64, len(array) * count).reshape(-1, count)
     total = pa.array(functools.reduce(lambda high, word: high * 2.0**64 + word, words.T[::-1], 0.0))
@@ -92,8 +92,6 @@ def _wide_to_float(array: pa.Array) -> pa.Array:
 def _convert(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if dtype == pa.float16():
         return by_numpy(lambda values: values.astype(np.float16))(array)
-    if family(array.type) == "decimal" and dtype == FLOAT64:
-        return _wide_to_float(array)
     return array.cast(dtype, safe=False)
 
 

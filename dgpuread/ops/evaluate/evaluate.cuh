@@ -79,20 +79,6 @@ DEVICE double to_double(i256 value) {
     return (negative(value) ? -1 : 1) * shifted_in(shifted_in(0, size.high), size.low);
 }
 
-// `value` must be a whole number.
-DEVICE i256 to_wide(double value) {
-    double rest = fabs(value);
-    u128 words[4];
-#pragma unroll
-    for (int word = 3; word >= 0; --word) {
-        const double part = floor(ldexp(rest, -64 * word));
-        words[word] = u64(part);
-        rest -= ldexp(part, 64 * word);
-    }
-    const i256 size = {words[1] << 64 | words[0], words[3] << 64 | words[2]};
-    return value < 0 ? i256(0) - size : size;
-}
-
 DEVICE float from_half(u16 bits) {
     const u32 exponent = bits >> 10 & 31, fraction = bits & 1023;
     const float size = exponent ? __uint_as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13)
@@ -146,7 +132,8 @@ template <class T> DEVICE void store(u64 address, i64 row, T value) { reinterpre
 
 // Each thread computes ROWS rows. The first word of `constants` receives the number of an instruction that fails.
 // A lane past the last row computes that row again, so that whole warps reach `store_valid`.
-template <class Row, int ROWS, class Words> DEVICE void evaluate_tile(const Words& words, u64 constants, i64 rows) {
+template <class Row, int ROWS, class Arguments>
+DEVICE void evaluate_tile(const Arguments& words, u64 constants, i64 rows) {
     const i64 start = i64(blockIdx.x) * THREADS * ROWS, first = start + threadIdx.x;
     u32 failure = NO_FAILURE;
     if (ROWS > 1 && start + THREADS * ROWS <= rows) {  // A full tile needs no branch, so all its loads come first.

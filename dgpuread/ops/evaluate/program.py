@@ -48,23 +48,25 @@ _FLOAT_COMPARISONS = _COMPARISONS | {"lt": "{0} < {1}", "gt": "{0} > {1}"}  # Na
 
 _SOURCE = """{includes}
 
-struct Words {{ {words}; }};
+struct Arguments {{ {words}; }};
 
 struct Row {{
     {fields}
 
     // Past the end, `row` is the last row again. `own_row` is never shared, so it picks the room to print in.
-    static DEVICE Row compute(const Words& words, u64 constants, i64 row, i64 own_row, u32& failure) {{
+    static DEVICE Row compute(const Arguments& words, u64 constants, i64 row, i64 own_row, u32& failure) {{
         {statements}
         return {{{results}}};
     }}
 
-    DEVICE void write(const Words& words, i64 row, bool live) const {{
+    DEVICE void write(const Arguments& words, i64 row, bool live) const {{
         {stores}
     }}
 }};
 
-KERNEL(THREADS) evaluate(Words words, u64 constants, i64 rows) {{ evaluate_tile<Row, {rows}>(words, constants, rows); }}
+KERNEL(THREADS) evaluate(Arguments words, u64 constants, i64 rows) {{
+    evaluate_tile<Row, {rows}>(words, constants, rows);
+}}
 """
 
 
@@ -354,8 +356,4 @@ def _conversion(value: _Value, source: pa.DataType, dtype: str, target: pa.DataT
         return f"from_half({value.name})"
     if machine_type(target) == pa.float16():
         return f"to_half({value.name})"
-    if value.type in _WIDE and dtype == "double":
-        return f"to_double({value.name})"
-    if value.type == "double" and dtype in _WIDE:
-        return f"{dtype}(to_wide({value.name}))"
     return f"{dtype}(i128({value.name}))" if "i256" in (value.type, dtype) else f"{dtype}({value.name})"

@@ -11,7 +11,7 @@
 //   read(rows, ids, values)    makes a Cell of each row
 //   combine(a, b)              merges two Cells
 //   apply(cell, stride, value) merges a Cell atomically into memory, where its words lie `stride` apart
-#include "ops/group/words.cuh"
+#include "ops/words.cuh"
 #include "ops/sort/keys.cuh"
 
 constexpr int THREADS = 256;

@@ -3,7 +3,7 @@
 // A thread owns one group of one result, and a warp owns one word of its validity bitmap. Overflow flags start as
 // zeros and change only by atomicOr.
 #include "ops/group/digits.cuh"
-#include "ops/group/words.cuh"
+#include "ops/words.cuh"
 
 constexpr int THREADS = 256;
 constexpr int TOTAL_WORDS = 3;     // for a high sum of two words, shifted up by one digit
@@ -21,6 +21,7 @@ struct Result {
     u64 lowest[MAX_SUM_WORDS];  // the range that an INTEGER_SUM must lie in
     u64 highest[MAX_SUM_WORDS];
     double divisor;     // 10^scale for a decimal column, and otherwise 1
+    u64 unit[MAX_SUM_WORDS];  // the same as an integer, with the scale kept between 0 and 76
     i64 ddof;
     Formula formula;
     i32 state_words;
@@ -79,9 +80,16 @@ DEVICE bool write_integer_sum(const Result& result, const u64* state, i64 group)
            !is_negative(subtract(load_words<MAX_SUM_WORDS>(result.highest, MAX_SUM_WORDS), sum));
 }
 
+// It rounds once, as a cast does, so that the mean of equal decimals compares equal to them.
+DEVICE double integer_mean(const Result& result, const u64* state, i64 count) {
+    using Wide = Words<MAX_SUM_WORDS>;
+    const Wide sum = load_words<MAX_SUM_WORDS>(state, result.state_words);
+    const Wide unit = load_words<MAX_SUM_WORDS>(result.unit, MAX_SUM_WORDS);
+    return nearest_quotient(sum, multiply(unit, Wide{{u64(count)}})) / (result.divisor / to_double(unit));
+}
+
 DEVICE double float_result(const Result& result, const u64* state, i64 count) {
-    if (result.formula == INTEGER_MEAN)
-        return to_double(load_words<MAX_SUM_WORDS>(state, result.state_words)) / (count * result.divisor);
+    if (result.formula == INTEGER_MEAN) return integer_mean(result, state, count);
     if (result.formula == FLOAT_SUM || result.formula == FLOAT_MEAN) return float_mean(result, state, count);
     return spread(result, state, count);
 }

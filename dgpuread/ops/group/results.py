@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dgpuread import cuda
 from dgpuread.errors import SchemaError
+from dgpuread.expr.decimals import exact_scale
 from dgpuread.ops.group.distinct import Groups
 from dgpuread.ops.group.states import DIGITS, host_words, sum_words, top_levels
 from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes, item_width
@@ -48,7 +49,12 @@ class Result:
     @property
     def divisor(self) -> float:
         """What a stored integer of the source is divided by to give its value."""
-        return 10.0**self.source.type.scale if pa.types.is_decimal(self.source.type) else 1.0
+        return float(10 ** getattr(self.source.type, "scale", 0))
+
+    @property
+    def unit(self) -> int:
+        """The part of `divisor` by which a mean is divided exactly."""
+        return 10 ** exact_scale(self.source.type)
 
 
 def overflow_error(name: str, dtype: pa.DataType) -> SchemaError:
@@ -107,7 +113,8 @@ def _result_on_cpu(result: Result) -> pa.Array:
         sums = python_integers(host_words(result.states))
         values = np.sign(sums) * (abs(sums) // np.maximum(counts, 1).astype(object))
     elif result.formula == "INTEGER_MEAN":
-        values = python_integers(host_words(result.states)).astype(np.float64) / (counts * result.divisor)
+        means = python_integers(host_words(result.states)) / (np.maximum(counts, 1).astype(object) * result.unit)
+        values = means.astype(np.float64) / (result.divisor / float(result.unit))
     else:
         values = _digit_results_on_cpu(result, counts)
     storage = f"{'f' if pa.types.is_floating(result.dtype) else 'i'}{result.dtype.byte_width}"
@@ -133,6 +140,7 @@ def _pack_result(result: Result, output: DeviceColumn) -> bytes:
         lowest=limit_bytes(lowest),
         highest=limit_bytes(highest),
         divisor=result.divisor,
+        unit=limit_bytes(result.unit),
         ddof=result.ddof,
         formula=KERNELS.constant(result.formula),
         state_words=result.states.type.byte_width // 8,

@@ -5,7 +5,7 @@
 // its own, and writes the result of each place to that place's row, which no other place has. The overflow flag
 // changes only by atomicOr. The order of additions depends on the number of rows alone, so float sums are repeatable.
 #include "ops/group/sorted_groups.cuh"
-#include "ops/group/words.cuh"
+#include "ops/words.cuh"
 #include "ops/sort/keys.cuh"
 
 constexpr int THREADS = 256;

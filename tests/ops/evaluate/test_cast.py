@@ -1,6 +1,8 @@
 import datetime as dt
 import math
+import random
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,7 @@ import dgpuread as dgr
 from dgpuread import col
 from dgpuread.ops.evaluate.cast import cast
 from dgpuread.table.types import arrow_type, common_type
-from tests.ops.evaluate.test_evaluate import check, computed
+from tests.ops.evaluate.test_evaluate import check, computed, rowwise
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_array
 
 TEXT_CODES = pa.dictionary(pa.int32(), pa.string())
@@ -75,6 +77,41 @@ def test_floats_at_the_edges_convert_alike_on_both_devices(device):
     check({"half": halves, "double": doubles, "whole": whole}, cases, device)
 
 
+DECIMALS = [pa.decimal128(*digits) for digits in [(9, 2), (15, 15), (18, 2), (38, 0), (38, 18), (38, 38)]]
+DECIMALS += [pa.decimal256(76, scale) for scale in (0, 23, 76)]
+
+
+def test_a_decimal_becomes_the_nearest_float(device):
+    rng, data = random.Random(0), {}
+    for dtype in DECIMALS:
+        top = 10**dtype.precision
+        counts = [rng.randrange(-top + 1, top) // 10 ** rng.randrange(dtype.precision) for _ in range(200)]
+        # These are at a tie between two floats, and just beside it.
+        ties = [tie * 10**dtype.scale + step for tie in (2**53 + 1, 2**53 + 3, 2**54 - 1) for step in (-1, 0, 1)]
+        counts += [count % top for count in (*ties, 0, 1, top - 1, 12345 * 10**dtype.scale // 10)]
+        data[str(dtype)] = pa.array([*(Decimal(f"{count}e-{dtype.scale}") for count in counts), None], dtype)
+    check(data, [(col(name).astype(float), rowwise(float, values)) for name, values in data.items()], device)
+
+
+def test_a_float_becomes_the_nearest_decimal(device):
+    rng, data, cases = random.Random(0), {}, []
+    for dtype in DECIMALS:
+        whole, scale = dtype.precision - dtype.scale, dtype.scale
+        values = [rng.uniform(-1, 1) * 10.0 ** rng.randrange(-scale - 2, whole) for _ in range(200)]
+        values += [odd / 2 ** (scale + 1) for odd in (1, 3, -5)]  # These are ties.
+        values += [value % 10**whole for value in (0.0, 5e-324, 1.115, 1234.5, 1e15 + 1)]
+        data[str(dtype)] = [*values, math.nan]
+        expected = [Decimal(f"{round(Fraction(value) * 10**scale)}e-{scale}") for value in values]
+        cases.append((col(str(dtype)).astype(dtype), [*expected, None]))
+    check(data, cases, device)
+
+
+def test_a_decimal_of_negative_scale_converts_to_and_from_floats(device):
+    dtype = pa.decimal128(5, -2)
+    data = {"d": pa.array([Decimal(1200), Decimal(-300)], dtype), "f": [1234.5, -260.0]}
+    check(data, [(col("d").astype(float), [1200.0, -300.0]), (col("f").astype(dtype), data["d"])], device)
+
+
 def test_only_numpy_integer_types_drop_fractions(device):
     data = {"f": [1.9, -1.9, None], "d": pa.array([Decimal("1.9"), Decimal("-1.9"), Decimal(-2)])}
     check(data, [(col("f").astype(int), [1, -1, None]), (col("d").astype("int8"), [1, -1, -2])], device)
@@ -88,7 +125,8 @@ LOSSY = [
     (pa.int64(), pa.int8(), 1, [128, -129]),
     (pa.int8(), pa.uint64(), 1, [-1]),
     (pa.float64(), pa.int64(), 1, [0.5, 2.0**63, -math.inf]),
-    (pa.float64(), pa.decimal128(4, 2), 1, [99.996, math.inf]),
+    (pa.float64(), pa.decimal128(4, 2), 1, [99.996, -99.996, 1e300, math.inf]),
+    (pa.float64(), pa.decimal256(76, 2), 1, [1.1e74]),
     (pa.decimal128(30, 3), pa.decimal128(4, 2), 1, [Decimal("0.001"), 100]),
     (pa.timestamp("us"), pa.timestamp("ns"), 1, [dt.datetime(9999, 12, 31)]),
     (pa.timestamp("us"), pa.timestamp("s"), 0, [1]),

@@ -82,6 +82,14 @@ def test_sums_means_and_variances_equal_exact_arithmetic(aggregated, dtype):
         variance, tolerance = statistics.variance(exact), 1e-6 if result["var"].type == pa.float32() else 1e-12
         expected = [float(statistics.mean(exact)), float(variance), math.sqrt(variance)]
         assert [row["mean"], row["var"], row["std"]] == pytest.approx(expected, rel=tolerance)
+        assert pa.types.is_floating(dtype) or row["mean"] == expected[0]
+
+
+@pytest.mark.parametrize("dtype", [pa.decimal128(38, 18), pa.decimal256(76, 70)], ids=str)
+def test_the_mean_of_equal_decimals_is_their_nearest_float(aggregated, dtype):
+    values = [Decimal(cents) / 100 for cents in range(-123450, 123450, 4115)]
+    result = aggregated({"k": [*range(len(values))] * 3, "x": pa.array(values * 3, dtype)}, ["k"], of_x("mean"))
+    assert result["mean"].to_pylist() == list(map(float, values))
 
 
 @pytest.mark.parametrize("dtype", [*FLAT_TYPES, pa.string_view(), pa.decimal32(5, 1)], ids=str)

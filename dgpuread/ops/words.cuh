@@ -1,4 +1,4 @@
-// Signed integers of several 64-bit words, which hold the exact sums of aggregates. Arithmetic wraps at N words.
+// Signed integers of several 64-bit words, for exact sums and for converting decimals. Arithmetic wraps at N words.
 #include "cuda/common.cuh"
 
 constexpr int MAX_SUM_WORDS = 5;  // the four words of a decimal256, and one for the carries of its sum
@@ -74,4 +74,30 @@ template <int N> DEVICE double to_double(const Words<N>& value) {
     const bool inexact = rest || low << shift;
     const double result = ldexp(double(leading | inexact), exponent - shift);
     return is_negative(value) ? -result : result;
+}
+
+// It wraps like any other result, so it is zero from 64 * N on.
+template <int N> DEVICE Words<N> power_of_two(int exponent) {
+    Words<N> power;
+#pragma unroll
+    for (int i = 0; i < N; ++i) power.at[i] = i == exponent / 64 ? 1ull << exponent % 64 : 0;
+    return power;
+}
+
+// The double that is nearest to dividend / divisor. The divisor is positive, and its top 8 bits are zero.
+// A division of doubles gives the leading 56 bits almost exactly, and the exact remainder corrects them. That remainder
+// is small, so it is right even where the products that it is the difference of have wrapped.
+template <int N> DEVICE double nearest_quotient(Words<N> dividend, Words<N> divisor) {
+    constexpr double EXACT_BELOW = 1ull << 53;
+    const double above = to_double(dividend), below = to_double(divisor), estimate = above / below;
+    if (above == 0 || (fabs(above) < EXACT_BELOW && below < EXACT_BELOW)) return estimate;
+    const int shift = 55 - ilogb(estimate);
+    u64 leading = u64(ldexp(fabs(estimate), shift));
+    dividend = multiply(above < 0 ? negate(dividend) : dividend, power_of_two<N>(greater(shift, 0)));
+    divisor = multiply(divisor, power_of_two<N>(greater(-shift, 0)));
+    Words<N> rest = subtract(dividend, multiply(divisor, Words<N>{{leading}}));
+    for (; is_negative(rest); --leading) rest = add(rest, divisor);
+    for (; !is_negative(subtract(rest, divisor)); ++leading) rest = subtract(rest, divisor);
+    const bool inexact = is_negative(negate(rest));  // This breaks a false tie, as in `to_double`.
+    return copysign(ldexp(double(leading | inexact), -shift), estimate);
 }
