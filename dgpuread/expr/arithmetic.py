@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgpuread.errors import SchemaError, UnsupportedError
-from dgpuread.expr.conversions import FLOOR, computable, converted, holding, machine_cast
+from dgpuread.expr.conversions import computable, converted, holding, machine_cast
 from dgpuread.expr.instructions import Body, Instruction, choose, compute, literal, require, test, view, within
 from dgpuread.expr.twins import by_numpy
 from dgpuread.table import types
@@ -172,8 +172,7 @@ def arithmetic(op: str, a: Instruction, b: Instruction) -> Instruction:
         raise SchemaError(f"{a.type} {SYMBOLS[op]} {b.type} is not defined")
     if "float" in families or op == "div":
         dtype = float_type(a, b)
-        a, b = converted(a, dtype), converted(b, dtype)
-        return FLOOR(dtype, compute("div", a, b)) if op == "floordiv" else compute(op, a, b)
+        return compute(op, converted(a, dtype), converted(b, dtype))
     if "decimal" in families:
         return _decimal(op, a, b)
     divides_unsigned = op in ("floordiv", "mod") and a.type == pa.uint64() and b.op == "literal" and (b.value or 0) > 0

@@ -68,6 +68,16 @@ DEVICE double mod(double a, double b) {
 }
 DEVICE float mod(float a, float b) { return mod(double(a), double(b)); }
 
+// NumPy's steps. floor(a / b) would not agree with `mod` where the division rounds up to a whole number, as in 1 / 0.1.
+template <class T> DEVICE T float_floordiv(T a, T b) {
+    if (b == 0) return a / b;
+    const T rest = fmod(a, b), near = (a - rest) / b - T(rest != 0 && (rest < 0) != (b < 0)), whole = floor(near);
+    if (near == 0) return copysign(T(0), a / b);
+    return near - whole > T(0.5) ? whole + 1 : whole;
+}
+DEVICE double floordiv(double a, double b) { return float_floordiv(a, b); }
+DEVICE float floordiv(float a, float b) { return float_floordiv(a, b); }
+
 // Integers of up to 64 bits are checked by computing in 128.
 template <class T> DEVICE u128 widened(T value) { return i128(value); }
 

@@ -198,6 +198,17 @@ def test_floor_division_and_modulo_follow_python(device):
     check(data, cases, device)
 
 
+@np.errstate(all="ignore")
+def test_floor_division_of_floats_agrees_with_their_remainder(device):
+    values = [1, -1, 0.1, -0.1, 6, 0.3, 0, 1e-30, 1e30, INF, -INF, NAN]
+    data = crossed([pa.array(np.array(values, dtype)) for dtype in ("f4", "f8")])
+    cases = [
+        (op(col(f"a{i}"), col(f"b{i}")), op(data[f"a{i}"].to_numpy(), data[f"b{i}"].to_numpy()).tolist())
+        for i, op in itertools.product(range(2), [operator.floordiv, operator.mod])
+    ]
+    check(data, cases, device)
+
+
 def test_decimal_arithmetic_is_exact(device):
     dtypes = [pa.decimal128(7, 2), pa.decimal128(15, 2), pa.decimal128(18, 9), pa.decimal256(50, 10), pa.int32()]
     table = random_table([*dtypes, pa.decimal32(5, 1)], 200).rename_columns(list("abcdef"))
