@@ -70,6 +70,18 @@ def rounded_beside(value: Any, dtype: pa.DataType) -> Any:
     return rounded if math.isfinite(rounded) else value
 
 
+def _in_arrow_unit(value: np.datetime64 | np.timedelta64) -> np.datetime64 | np.timedelta64:
+    """The same time in one of Arrow's four units. As in pandas, a count without a unit is one of nanoseconds."""
+    unit = np.datetime_data(value.dtype)[0]
+    if unit in ("Y", "M") and isinstance(value, np.timedelta64):
+        raise SchemaError(f"{value!r} is no duration, because years and months have no fixed length")
+    if unit not in TICKS_PER_SECOND:
+        unit = "s" if unit in ("Y", "M", "W", "D", "h", "m") else "ns"
+    if (result := value.astype(f"{value.dtype.kind}8[{unit}]")) != value:
+        raise SchemaError(f"{value!r} is finer than a nanosecond")
+    return result
+
+
 def natural(value: Any) -> pa.Scalar:
     """`value` as an Arrow scalar, of the type that it has when no column suggests another."""
     if isinstance(value, pa.Scalar):
@@ -78,8 +90,8 @@ def natural(value: Any) -> pa.Scalar:
         value = value[()]
     if is_null(value):
         return pa.scalar(None)
-    if isinstance(value, np.datetime64 | np.timedelta64) and np.datetime_data(value.dtype)[0] not in TICKS_PER_SECOND:
-        value = value.astype(f"{value.dtype.kind}8[s]")
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = _in_arrow_unit(value)
     if hasattr(value, "asm8"):  # pandas' Timestamp and Timedelta, whose nanoseconds pyarrow would drop
         zone = pa.scalar(value).type.tz if getattr(value, "tzinfo", None) else None
         return pa.scalar(value.asm8).cast(pa.timestamp(value.unit, zone)) if zone else pa.scalar(value.asm8)

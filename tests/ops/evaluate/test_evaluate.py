@@ -209,6 +209,15 @@ def test_floor_division_of_floats_agrees_with_their_remainder(device):
     check(data, cases, device)
 
 
+def test_a_numpy_duration_keeps_its_length_in_any_unit():
+    data = {"t": pa.array([0], pa.duration("ns"))}
+    lengths = [((2, "h"), 7200 * 10**9), ((3, "10ms"), 30 * 10**6), ((2000, "ps"), 2), ((3,), 3)]
+    check(data, [((col("t") + np.timedelta64(*given)).astype(int), [count]) for given, count in lengths], "cpu")
+    for unit, cause in [("M", "no fixed length"), ("Y", "no fixed length"), ("ps", "finer than a nanosecond")]:
+        with pytest.raises(dgr.SchemaError, match=cause):
+            computed(data, [col("t") + np.timedelta64(1, unit)], "cpu")
+
+
 def test_decimal_arithmetic_is_exact(device):
     dtypes = [pa.decimal128(7, 2), pa.decimal128(15, 2), pa.decimal128(18, 9), pa.decimal256(50, 10), pa.int32()]
     table = random_table([*dtypes, pa.decimal32(5, 1)], 200).rename_columns(list("abcdef"))
