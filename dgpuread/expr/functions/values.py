@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -147,11 +149,18 @@ def _mask(x: Operand, cond: Operand, other: Operand = None) -> Instruction:  # t
     return _keeping_order(x, choose(cond.value(["bool"]), replacement, kept))
 
 
+def _is_no_limit(limit: Any, infinity: float) -> bool:
+    """An infinite limit replaces nothing, so it must not turn integers or decimals into floats."""
+    return limit is None or (isinstance(limit, float | np.floating) and limit == infinity)
+
+
 @shorthand("clip")
 def _clip(x: Any, lower: Any = None, upper: Any = None) -> Any:
     """`lower` in place of the values below it, and `upper` in place of those above it. Missing values stay."""
-    result = x if lower is None else x.mask(x.lt(lower), lower)
-    return result if upper is None else result.mask(result.gt(upper), upper)
+    if isinstance(lower, numbers.Real) and isinstance(upper, numbers.Real) and upper < lower:
+        lower, upper = upper, lower  # as pandas does
+    result = x if _is_no_limit(lower, -math.inf) else x.mask(x.lt(lower), lower)
+    return result if _is_no_limit(upper, math.inf) else result.mask(result.gt(upper), upper)
 
 
 def _distinct_keys(keys: tuple[Any, ...], dtype: pa.DataType) -> tuple[pa.Array, np.ndarray]:

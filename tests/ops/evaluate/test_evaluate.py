@@ -218,6 +218,12 @@ def test_a_numpy_duration_keeps_its_length_in_any_unit():
             computed(data, [col("t") + np.timedelta64(1, unit)], "cpu")
 
 
+def test_clip_takes_its_limits_as_pandas_does():
+    values = pd.Series([2**53 + 1, None, -5, 15, 25], dtype="int64[pyarrow]")
+    limits = [(0, INF), (-INF, 20), (-INF, INF), (20, 10), (NAN, 20)]
+    check({"x": values}, [(col("x").clip(*pair), pa.array(values.clip(*pair))) for pair in limits], "cpu")
+
+
 def test_decimal_arithmetic_is_exact(device):
     dtypes = [pa.decimal128(7, 2), pa.decimal128(15, 2), pa.decimal128(18, 9), pa.decimal256(50, 10), pa.int32()]
     table = random_table([*dtypes, pa.decimal32(5, 1)], 200).rename_columns(list("abcdef"))
