@@ -78,7 +78,7 @@ def _parse(text: str, variables: Mapping[str, Any], sql_words: bool) -> Expressi
 
     try:
         tree = parse_expression(f"({_TOKEN.sub(python_token, text)}\n)")
-        return as_expression(_Reader(named).value(tree.body))
+        return as_expression(_Reader(named).value(tree.body, null_is_false=True))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         reason = getattr(error, "msg", None) or str(error) or "it is nested too deeply"
         raise UnsupportedError(f"cannot parse the query {text!r:.200}: {reason}") from None
@@ -87,10 +87,9 @@ def _parse(text: str, variables: Mapping[str, Any], sql_words: bool) -> Expressi
 @dataclass(frozen=True)
 class _Reader:
     named: Mapping[str, Any]  # the value of each made-up name
-    negated: bool = False  # whether the node is inside a `not`
 
-    def value(self, node: ast.expr) -> Any:
-        """A Formula, or a plain value."""
+    def value(self, node: ast.expr, null_is_false: bool = False) -> Any:
+        """A Formula, or a plain value. `null_is_false` holds for the whole query and its terms of `and` and `or`."""
         match node:
             case ast.Constant(value=value):
                 return value
@@ -104,14 +103,15 @@ class _Reader:
                 value = self.value(node.operand)
                 return -value if type(value) in (int, float) else Formula(call("neg", value))
             case ast.UnaryOp():
-                return Formula(call("not", _Reader(self.named, negated=True).value(node.operand)))
+                return Formula(call("not", self.value(node.operand)))
             case ast.BinOp(op=op) if type(op) in _OPS:
                 return Formula(call(_OPS[type(op)], self.value(node.left), self.value(node.right)))
             case ast.BoolOp(op=op, values=terms):
-                return Formula(joined(_OPS[type(op)], list(map(self.value, terms))))
+                return Formula(joined(_OPS[type(op)], [self.value(term, null_is_false) for term in terms]))
             case ast.Compare(left=first, ops=ops, comparators=others):
                 values = list(map(self.value, (first, *others)))
-                return Formula(joined("and", list(map(self._comparison, ops, values, values[1:]))))
+                links = zip(ops, values, values[1:], strict=False)
+                return Formula(joined("and", [self._comparison(*link, null_is_false) for link in links]))
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
                 ufunc = getattr(np, name, None) if name in ("abs", *UFUNCS) else None
                 if ufunc is not None and len(args) == ufunc.nin:
@@ -147,10 +147,10 @@ class _Reader:
             return slice(*(part and self.value(part) for part in (key.lower, key.upper, key.step)))
         return self.value(key)
 
-    def _comparison(self, op: ast.cmpop, left: Any, right: Any) -> Formula:
+    def _comparison(self, op: ast.cmpop, left: Any, right: Any, null_is_false: bool) -> Formula:
         # pandas reads == and != beside a list or a string as `in` and `not in`, which are never null. For == and a
-        # string that changes the rows only inside a `not`, so elsewhere the comparison is kept.
-        as_member = (*_LISTS, str) if isinstance(op, ast.NotEq) or self.negated else _LISTS
+        # string that changes nothing where a null counts as false, so there the comparison is kept.
+        as_member = (*_LISTS, str) if isinstance(op, ast.NotEq) or not null_is_false else _LISTS
         is_equality = isinstance(op, ast.Eq | ast.NotEq)
         if is_equality and isinstance(left, as_member):
             left, right = right, left

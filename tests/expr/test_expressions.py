@@ -157,6 +157,7 @@ def test_values_that_a_column_cannot_hold_leave_a_set(values, dtype, expected):
         "s.str.len() == 2 or a.between(1, 3, inclusive='left')",
         "abs(a) > 5 and `b c` < inf",
         "s != 'x'",
+        "(s == 'x') == False",
         "not (s == 'x' or row > 4)",
         "sqrt(`b c`) > 1.5 or floor(`b c`) == 0",
         "s.str.upper().str.contains('^X.?$') and t.dt.quarter < 3",
