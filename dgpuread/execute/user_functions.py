@@ -11,6 +11,7 @@ import pyarrow as pa
 from dgpuread.errors import SchemaError
 from dgpuread.execute.steps import arguments_of, with_column
 from dgpuread.expr.expressions import Expression
+from dgpuread.interop.from_pandas import arrow_of_pandas
 from dgpuread.ops.evaluate.cast import cast
 from dgpuread.table.column import AnyColumn
 from dgpuread.table.dispatch import resolve_device
@@ -27,10 +28,9 @@ def as_table(result: Any, device: str, names: Sequence[str] | None = None) -> Ta
     if isinstance(result, Column):
         return Table.from_columns({result.name: result.data})
     if hasattr(result, "iloc"):
-        frame = result.to_frame() if result.ndim == 1 else result
-        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        levels = [name for name in levels if names is None or name in names]
-        result = pa.Table.from_pandas(frame.reset_index(levels) if levels else frame, preserve_index=False)
+        own = result.columns if result.ndim == 2 else [result.name]
+        levels = [name for name in result.index.names if name not in own and (names is None or name in names)]
+        result = arrow_of_pandas(result, copy=False, levels=levels)
     if not hasattr(result, "__arrow_c_stream__"):
         raise TypeError(f"the function must return a Table, or an Arrow or pandas table, not {type(result).__name__}")
     return Table.from_arrow(pa.table(result), device)

@@ -12,7 +12,7 @@ from dgpuread import arguments
 from dgpuread.errors import SchemaError
 from dgpuread.expr.expressions import Expression, Literal, call
 from dgpuread.frame.dataframe import DataFrame
-from dgpuread.frame.in_memory import arrow_of_pandas, view_of, view_of_dask, view_of_table
+from dgpuread.frame.in_memory import view_of, view_of_dask, view_of_pandas, view_of_table
 from dgpuread.frame.series import Series
 from dgpuread.frame.view import View, check_unique
 from dgpuread.plan import nodes as plan
@@ -34,7 +34,8 @@ def from_arrow(
 
 def from_pandas(data: Any, npartitions: int | None = None, chunksize: int | None = None, device: str = "auto") -> Any:
     """A frame of a pandas DataFrame, or a Series of a Series. A named index becomes columns, and another is dropped."""
-    frame = from_arrow(arrow_of_pandas(data), npartitions, chunksize, device)
+    check_device(device)
+    frame = DataFrame(view_of_pandas(data, npartitions, chunksize, device))
     return frame[frame.columns[0]] if data.ndim == 1 else frame
 
 

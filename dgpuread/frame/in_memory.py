@@ -16,12 +16,13 @@ from dgpuread.errors import SchemaError
 from dgpuread.execute.tasks import KeyedData, KeyedTask
 from dgpuread.frame.rows import Rows
 from dgpuread.frame.view import View
+from dgpuread.interop.from_pandas import arrow_of_pandas
 from dgpuread.ops.rows.even import even_edges
 from dgpuread.parquet.pandas_metadata import with_range_columns
 from dgpuread.plan import nodes as plan
 from dgpuread.plan.sizes import size_of_partitions, size_of_table
 from dgpuread.table.table import Table, arrow_table
-from dgpuread.table.types import family
+from dgpuread.table.types import family, value_type
 
 DASK_PARTITION_BYTES = 256 << 20  # what a partition of a dask.dataframe is taken to hold, which is Dask's blocksize
 
@@ -47,20 +48,19 @@ def view_of_table(table: Any, npartitions: int | None, chunksize: int | None, de
     return View.of_source(node)
 
 
-def arrow_of_pandas(data: Any) -> pa.Table:
-    """A named index of a pandas DataFrame becomes columns, and any other index is dropped."""
-    if data.ndim == 1:
-        data = data.to_frame()
-    elif any(name is not None for name in data.index.names):
-        data = data.reset_index()
-    # Arrow would share the memory of NumPy columns, which pandas goes on to change in place.
-    return pa.Table.from_pandas(data.rename(columns=str).copy(), preserve_index=False).replace_schema_metadata()
+def _arrow_of(data: Any, copy: bool) -> pa.Table:
+    """A Series stays one column, so its index is dropped even if it has a name."""
+    return arrow_of_pandas(data, copy=copy, levels=data.index.names if data.ndim == 2 else ())
+
+
+def view_of_pandas(data: Any, npartitions: int | None, chunksize: int | None, device: str | None) -> View:
+    return view_of_table(_arrow_of(data, copy=True), npartitions, chunksize, device)
 
 
 def view_of_dask(ddf: Any, device: str) -> View:
     """Takes a dask.dataframe DataFrame, whose own tasks go on to convert each partition."""
-    delayed = ddf.to_delayed()
-    schema = pa.schema(each.with_type(_type_with_rows(each.type)) for each in arrow_of_pandas(ddf._meta).schema)
+    delayed, meta = ddf.to_delayed(), _arrow_of(ddf._meta, copy=False)
+    schema = pa.schema(each.with_type(_type_with_rows(each.type)) for each in meta.schema)
     graph = convert_legacy_graph(dict(delayed[0].dask))
     name = f"from-dask-{tokenize(ddf)}"
     keys = tuple((name, position) for position in range(len(delayed)))
@@ -77,16 +77,12 @@ def _type_with_rows(dtype: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_null(dtype) else dtype
 
 
-def _value_family(dtype: pa.DataType) -> str:
-    return family(dtype.value_type if pa.types.is_dictionary(dtype) else dtype)
-
-
 def _table_of(partition: Any, schema: pa.Schema) -> Table:
-    table = arrow_of_pandas(partition)
+    table = _arrow_of(partition, copy=False)
     if table.schema.names != schema.names:
         raise SchemaError(f"a partition has the columns {table.schema.names}, but its frame's meta has {schema.names}")
     for found, wanted in zip(table.schema, schema, strict=True):
-        if _value_family(wanted.type) == "string" and _value_family(found.type) not in ("string", "null"):
+        if family(value_type(wanted.type)) == "string" and family(value_type(found.type)) not in ("string", "null"):
             advice = "call categorize() first" if pa.types.is_dictionary(wanted.type) else "give it an Arrow dtype"
             raise SchemaError(f"the column {found.name!r} holds objects of type {found.type}; {advice}")
     return Table.from_arrow(table.cast(schema), "cpu")
@@ -99,4 +95,4 @@ def view_of(value: Any) -> View:
     in_pandas = hasattr(value, "iloc")
     if hasattr(value, "__dask_graph__") or not (in_pandas or hasattr(value, "__arrow_c_stream__")):
         raise TypeError(f"expected a dgpuread frame or a table in memory, not {type(value)}")
-    return view_of_table(arrow_of_pandas(value) if in_pandas else value, None, None, None)
+    return (view_of_pandas if in_pandas else view_of_table)(value, None, None, None)

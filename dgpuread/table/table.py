@@ -273,9 +273,9 @@ class Table:
     @classmethod
     def from_pandas(cls, frame: Any, device: str = "auto") -> Table:
         """The columns of a pandas DataFrame, without its index."""
-        if resolve_device(device) == "cpu":  # Arrow would share memory that pandas goes on to change in place.
-            frame = frame.copy()
-        return cls.from_arrow(pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata(), device)
+        from dgpuread.interop.from_pandas import arrow_of_pandas
+
+        return cls.from_arrow(arrow_of_pandas(frame, copy=resolve_device(device) == "cpu"), device)
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, AnyColumn]) -> Table:
