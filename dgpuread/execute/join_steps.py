@@ -24,7 +24,7 @@ from dgpuread.ops.join.plan import JoinPlan, Side, other_side
 from dgpuread.ops.join.runtime_filter import key_filter
 from dgpuread.plan.nodes import SIDES
 from dgpuread.table.dispatch import one_wait
-from dgpuread.table.stats import ScanStats
+from dgpuread.table.stats import ScanStats, total_stats
 from dgpuread.table.table import Table
 
 FEWEST_HOT_ROWS = 64  # a key with fewer rows in a partition is no burden, whatever its share
@@ -59,7 +59,7 @@ def matched_rows(table: Table, built: BuiltSide) -> Table:
 
 def kept_rows(built: BuiltSide, matches: list[Table], reports_probe_side: bool) -> Table:
     """Returns the built rows that come out alone. It reports the probe side's statistics if no other partition does."""
-    stats = sum((rows.scan_stats for rows in matches), ScanStats()) if reports_probe_side else ScanStats()
+    stats = total_stats([rows.scan_stats for rows in matches]) if reports_probe_side else ScanStats()
     return replace(built.rest(matches), scan_stats=stats)
 
 

@@ -17,7 +17,7 @@ from dgpuread.errors import OutOfMemoryError
 from dgpuread.execute import spill, worker
 from dgpuread.ops.rows.concat import concat
 from dgpuread.table.dispatch import one_wait
-from dgpuread.table.stats import ScanStats
+from dgpuread.table.stats import ScanStats, total_stats
 from dgpuread.table.table import Table
 
 # More tasks than this at once only take memory: each keeps the GPU, or pyarrow's own threads, busy.
@@ -107,4 +107,4 @@ def whole(tables: Sequence[Table]) -> Table:
     """Returns one or more tables as one, on the device of the first, with the sum of their scan statistics."""
     if len(tables) == 1:
         return tables[0]
-    return replace(concat(tables), scan_stats=sum((table.scan_stats for table in tables), ScanStats()))
+    return replace(concat(tables), scan_stats=total_stats([table.scan_stats for table in tables]))

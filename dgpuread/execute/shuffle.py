@@ -27,7 +27,7 @@ from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.shards import concat_shards
 from dgpuread.table.packed import fields_of, table_of
 from dgpuread.table.shards import Shard
-from dgpuread.table.stats import ScanStats
+from dgpuread.table.stats import ScanStats, total_stats
 from dgpuread.table.table import Table
 
 SPLIT_COPIES = 2  # Cutting a table into shards makes a sorted copy of it, and then the shards.
@@ -66,7 +66,7 @@ def combined(parts: Sequence[Shuffled]) -> Shuffled:
         places=[place for part in parts for place in part.places],
         nbytes=np.sum([part.nbytes for part in parts], axis=0),
         schema=parts[0].schema,
-        scan_stats=sum((part.scan_stats for part in parts), ScanStats()),
+        scan_stats=total_stats([part.scan_stats for part in parts]),
         run_ids=frozenset().union(*(part.run_ids for part in parts)),
     )
 

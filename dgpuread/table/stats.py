@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import ClassVar
 
 
@@ -37,9 +38,23 @@ class ScanStats:
     _shared: ClassVar[Mapping[Hashable, list[int]]] = {}
 
     def __add__(self, other: ScanStats) -> ScanStats:
-        totals = [own + added for own, added in zip(_counts(self), _counts(other), strict=True)]
-        in_both = [counts for name, counts in other._shared.items() if name in self._shared]
-        return _with_shared(_without(totals, in_both), {**self._shared, **other._shared})
+        return total_stats([self, other])
+
+
+_counts = attrgetter(*(each.name for each in fields(ScanStats)))
+
+
+def total_stats(parts: Sequence[ScanStats]) -> ScanStats:
+    """Adds up any number of counts in linear time. `sum` would copy the names of the shared reads at each step."""
+    if len(parts) == 1:
+        return parts[0]
+    shared: dict[Hashable, list[int]] = {}
+    repeats = []
+    for part in parts:
+        repeats += [counts for name, counts in part._shared.items() if name in shared]
+        shared.update(part._shared)
+    totals = list(map(sum, zip(*map(_counts, parts), strict=True)))
+    return _with_shared(_without(totals, repeats), shared)
 
 
 def counted_once(stats: ScanStats, name: Hashable) -> ScanStats:
@@ -50,15 +65,11 @@ def counted_once(stats: ScanStats, name: Hashable) -> ScanStats:
     return _with_shared(counts, {**stats._shared, name: _without(counts, stats._shared.values())})
 
 
-def _counts(stats: ScanStats) -> list[int]:
-    return [getattr(stats, each.name) for each in fields(stats)]
-
-
-def _without(counts: list[int], parts: Iterable[list[int]]) -> list[int]:
+def _without(counts: Sequence[int], parts: Iterable[list[int]]) -> list[int]:
     return [count - sum(taken) for count, *taken in zip(counts, *parts, strict=True)]
 
 
-def _with_shared(counts: list[int], shared: Mapping[Hashable, list[int]]) -> ScanStats:
+def _with_shared(counts: Sequence[int], shared: Mapping[Hashable, list[int]]) -> ScanStats:
     stats = ScanStats(*counts)
     if shared:
         vars(stats)["_shared"] = shared
