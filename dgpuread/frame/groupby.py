@@ -28,7 +28,7 @@ def _aggregates(column: str, functions: Any, prefix: str) -> list[Aggregate]:
 
 def _of_every_column(function: str) -> Callable[..., DataFrame]:
     def method(self: GroupBy, *, numeric_only: bool = False, ddof: int = 1, **options: Any) -> DataFrame:
-        names = self._frame._numbers_and_booleans(self._values) if numeric_only else self._values
+        names = self._source._numbers_and_booleans(self._values) if numeric_only else self._values
         return self._shaped(self._result([Aggregate(name, name, function, ddof) for name in names], **options))
 
     method.__name__ = function
@@ -48,14 +48,15 @@ class GroupBy(Windows):
     _dropna: bool
     _as_index: bool
 
-    @property
-    def _frame(self) -> DataFrame:
+    def _with_keys(self) -> DataFrame:
+        """Returns the source as it is now, with the keys as they were."""
         return self._source.assign(**self._key_columns)
 
     def __getitem__(self, names: str | Sequence[str]) -> Any:
-        values = self._frame[arguments.names(names, "the selection")].columns
+        frame = self._with_keys()
+        values = frame[arguments.names(names, "the selection")].columns
         cls = SeriesGroupBy if isinstance(names, str) else GroupBy
-        return cls(self._frame, {}, self._keys, values, values, self._sort, self._dropna, self._as_index)
+        return cls(frame, {}, self._keys, values, values, self._sort, self._dropna, self._as_index)
 
     def __getattr__(self, name: str) -> SeriesGroupBy:
         if not name.startswith("_") and name in self._source.columns:
@@ -70,7 +71,7 @@ class GroupBy(Windows):
         # A key that is aggregated too needs another name.
         taken = self._keys.values()
         named = [replace(it, name=f"{it.name}_{it.function}") if it.name in taken else it for it in aggregates]
-        node = plan.Group((self._frame._view.plan,), tuple(self._keys), *splits, tuple(named), self._dropna)
+        node = plan.Group((self._with_keys()._view.plan,), tuple(self._keys), *splits, tuple(named), self._dropna)
         if self._sort:
             for key in self._keys:
                 refuse_unordered(node.schema.field(key).type, f"column {self._keys[key]!r}")
@@ -121,7 +122,7 @@ class GroupBy(Windows):
 
     def quantile(self, q: float = 0.5, *, numeric_only: bool = False, **options: Any) -> DataFrame:
         """The exact quantile of each group, by linear interpolation."""
-        names = self._frame._numbers_and_booleans(self._values) if numeric_only else self._values
+        names = self._source._numbers_and_booleans(self._values) if numeric_only else self._values
         return self._shaped(self._result([Aggregate(name, name, "quantile", q=q) for name in names], **options))
 
     def value_counts(
@@ -137,7 +138,7 @@ class GroupBy(Windows):
         required = [*(self._keys if self._dropna else ()), *(self._values if dropna else ())]
         finer = replace(
             self,
-            _source=self._frame.dropna(subset=required),
+            _source=self._with_keys().dropna(subset=required),
             _key_columns={},
             _keys={**self._keys, **{name: name for name in self._values}},
             _sort=False,
@@ -154,7 +155,7 @@ class GroupBy(Windows):
         return self._as_series(counts)
 
     def _window_source(self) -> tuple[Windowing, Mapping[str, Expression]]:
-        view = self._frame._view
+        view = self._with_keys()._view
         keys = list(view.select(self._keys).columns.values())
         return Windowing(view, keys, self._dropna), view.select(self._values).columns
 
@@ -178,7 +179,7 @@ class GroupBy(Windows):
         return self._rows_where(self.cumcount(ascending=False) < arguments.count(n, "n", least=0))
 
     def _rows_where(self, mask: Series) -> Any:
-        return self._window_result(self._frame._select(self._columns)[mask]._view)
+        return self._window_result(self._with_keys()._select(self._columns)[mask]._view)
 
 
 def _is_column(key: Series, frame: DataFrame) -> bool:
