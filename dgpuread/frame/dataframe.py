@@ -23,7 +23,7 @@ from dgpuread.expr.expressions import (
 )
 from dgpuread.expr.literals import natural
 from dgpuread.expr.query import parse_query
-from dgpuread.frame import outputs, summaries, training
+from dgpuread.frame import merging, outputs, summaries, training
 from dgpuread.frame.collection import Lazy
 from dgpuread.frame.in_memory import view_of
 from dgpuread.frame.partition_function import PartitionFunction
@@ -33,7 +33,7 @@ from dgpuread.frame.view import View, check_unique, is_unnamed_index
 from dgpuread.frame.windows import Windowing, Windows
 from dgpuread.interop.display import as_html, as_text
 from dgpuread.ops.group.groupby import Aggregate
-from dgpuread.ops.join.plan import key_names, plan_join
+from dgpuread.ops.join.plan import plan_join
 from dgpuread.ops.sort.keys import check_flat
 from dgpuread.ops.sort.sort import check_sort
 from dgpuread.plan import nodes as plan
@@ -80,7 +80,7 @@ class DataFrame(Rows, Windows):
     @columns.setter
     def columns(self, names: Sequence[str]) -> None:
         # As in pandas, the names may leave out the index.
-        old = self.columns if len(names) == len(self.columns) else self._columns_without_index()
+        old = self.columns if len(names) == len(self.columns) else self._view.columns_without_index
         self._become(self.rename(columns=dict(zip(old, names, strict=True)))._view)
 
     @property
@@ -99,15 +99,9 @@ class DataFrame(Rows, Windows):
     def _row_count(self) -> Scalar:
         return Series(self._view.with_columns({"rows": Literal(True)})).size
 
-    def _columns_without_index(self) -> list[str]:
-        """Returns the columns that are neither a stored index nor the keys of a groupby."""
-        index = self._view.index_columns
-        return [name for name in self.columns if name not in index and not is_unnamed_index(name)]
-
     def _data_columns(self) -> list[str]:
-        """Returns the columns that most methods of the whole frame act on: all but a stored index."""
-        stored = self._view.index_columns if self._view.index_is_stored else []
-        return [name for name in self.columns if name not in stored and not is_unnamed_index(name)]
+        """Returns the columns that most methods of the whole frame act on."""
+        return self._view.data_columns
 
     def _select(self, names: Iterable[str]) -> DataFrame:
         return DataFrame(self._view.select(names))
@@ -126,7 +120,7 @@ class DataFrame(Rows, Windows):
         return [name for name in names if family(self.schema.field(name).type) in NUMBERS]
 
     def _number_columns(self) -> list[str]:
-        names = self._numbers_and_booleans(self._columns_without_index())
+        names = self._numbers_and_booleans(self._view.columns_without_index)
         return [name for name in names if not pa.types.is_boolean(self.schema.field(name).type)]
 
     def _empty(self) -> Table:
@@ -286,7 +280,7 @@ class DataFrame(Rows, Windows):
         ):
             by_column = {name: old for name, old in to_replace.items() if name in self.columns}
         else:
-            by_column = dict.fromkeys(self._columns_without_index(), to_replace)
+            by_column = dict.fromkeys(self._view.columns_without_index, to_replace)
         return self._each(lambda column, old: column.replace(old, *value, **named_value), by_column)
 
     def select_dtypes(self, include: Any = None, exclude: Any = None) -> DataFrame:
@@ -348,62 +342,13 @@ class DataFrame(Rows, Windows):
         arguments.refuse("merge", others, _DASK_ARGUMENTS)
         if broadcast is not None and not isinstance(broadcast, bool):
             raise TypeError(f"broadcast must be True, False or None, not {broadcast!r}")
-        sides = (DataFrame(self._view), DataFrame(view_of(right)))
-        if left_index or right_index:
-            if on is not None or (left_index and left_on is not None) or (right_index and right_on is not None):
-                raise ValueError("a side's keys are either columns or its index")
-            names = left_on if right_index else right_on
-            if left_index:
-                own_names = list(self._index_columns("left_index"))
-                names = own_names if right_index else names
-            if left_index and right_index:
-                sides = (sides[0], sides[1]._with_index_ordered_as(names))
-            on, left_on, right_on = arguments.names(names, "the other side's keys"), None, None
-            sides = (
-                sides[0]._with_index_as(on, "left_index") if left_index else sides[0],
-                sides[1]._with_index_as(on, "right_index") if right_index else sides[1],
-            )
-        # As in pandas, a stored index is no key unless it is named as one. It is dropped if it has no name.
-        left_schema, right_schema = (side._select(side._data_columns()).schema for side in sides)
-        keys = key_names(left_schema, right_schema, on, left_on, right_on)
-        inputs = tuple(
-            side._view.select(name for name in side.columns if name in own or not is_unnamed_index(name)).plan
-            for side, own in zip(sides, keys, strict=True)
-        )
+        sides, keys = merging.keyed_sides(self._view, view_of(right), on, left_on, right_on, left_index, right_index)
+        inputs = tuple(map(merging.join_input, sides, keys))
         join = plan_join(inputs[0].schema, inputs[1].schema, how, None, keys[0], keys[1], suffixes, nulls_equal)
         merged = View.of(plan.Join(inputs, join, broadcast, arguments.count_or_none(npartitions, "npartitions")))
         if left_index and right_index:
-            return DataFrame(merged.indexed(on))
-        left, right = (set(side.columns) - {*side._data_columns(), *own} for side, own in zip(sides, keys, strict=True))
-        stored = [output.field.name for output in join.outputs if output.left in left or output.right in right]
-        # As in pandas, a key that is in the index of both sides stays in the index.
-        in_both = set(sides[0]._view.index_columns) & set(sides[1]._view.index_columns)
-        shared = [name for name, other in zip(*keys, strict=True) if name == other and name in in_both]
-        is_stored = bool(stored) or not shared or all(side._view.index_is_stored for side in sides)
-        return DataFrame(merged.indexed(dict.fromkeys([*shared, *stored]), is_stored))
-
-    def _index_columns(self, argument: str) -> Mapping[str, Expression]:
-        if not self._view.index:
-            raise TypeError(f"merge() takes {argument}= only for the keys of a groupby or an index that pandas stored")
-        return self._view.index
-
-    def _with_index_ordered_as(self, names: Sequence[str]) -> DataFrame:
-        """As in pandas, two indexes of several keys are matched by name."""
-        index = self._index_columns("right_index")
-        if len(names) == len(index) == 1:
-            return self
-        if set(names) != set(index):
-            raise ValueError(f"the keys {list(names)} cannot be aligned with {list(index)}; merge with on= instead")
-        return DataFrame(replace(self._view, index={name: index[name] for name in names}))
-
-    def _with_index_as(self, names: Sequence[str], argument: str) -> DataFrame:
-        """Returns the frame with its index first, under the names of the keys that they are to be joined with."""
-        keys = list(self._index_columns(argument).values())
-        if len(keys) != len(names):
-            raise ValueError(f"{argument}= stands for {len(keys)} keys, and the other side has {len(names)}")
-        data = self._view.select(self._columns_without_index()).columns
-        check_unique([*names, *data])
-        return DataFrame(self._view.with_columns({**dict(zip(names, keys, strict=True)), **data}))
+            return DataFrame(merged.indexed(keys[0]))
+        return DataFrame(merging.with_index_of_sides(merged, join, sides, keys))
 
     def groupby(
         self, by: Any, *, as_index: bool = True, sort: bool | None = None, dropna: bool | None = True, **others: Any
@@ -454,7 +399,7 @@ class DataFrame(Rows, Windows):
     aggregate = agg
 
     def _window_source(self) -> tuple[Windowing, Mapping[str, Expression]]:
-        return Windowing(self._view), self._view.select(self._columns_without_index()).columns
+        return Windowing(self._view), self._view.select(self._view.columns_without_index).columns
 
     def _window_result(self, view: View) -> DataFrame:
         return self._with_view(view.with_columns({**self._view.columns, **view.columns}))

@@ -88,7 +88,7 @@ class KeyedColumn(_ActsAsSeries):
     """
 
     def _data_columns(self) -> list[str]:
-        return self._columns_without_index()
+        return self._view.columns_without_index
 
     def __contains__(self, name: object) -> bool:
         if name not in self.columns:
@@ -126,7 +126,7 @@ class KeyedColumn(_ActsAsSeries):
         return self._row_count()
 
     def _as_one_column(self) -> Series:
-        if len(names := self._columns_without_index()) != 1:
+        if len(names := self._view.columns_without_index) != 1:
             raise TypeError(f"this aggregate now has the columns {names}; pick one, or call to_frame() first")
         return self[names[0]]
 

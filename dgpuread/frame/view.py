@@ -88,6 +88,19 @@ class View:
     def index_columns(self) -> list[str]:
         return [name for name, value in self.index.items() if self.columns.get(name) == value]
 
+    @property
+    def columns_without_index(self) -> list[str]:
+        """The columns that are neither a stored index nor the keys of a groupby."""
+        index = self.index_columns
+        return [name for name in self.columns if name not in index and not is_unnamed_index(name)]
+
+    @property
+    def data_columns(self) -> list[str]:
+        """All columns but a stored index."""
+        if self.index_is_stored:
+            return self.columns_without_index
+        return [name for name in self.columns if not is_unnamed_index(name)]
+
     def indexed(self, names: Iterable[str], is_stored: bool = False) -> View:
         view = replace(self, index=self.select(names).columns, index_is_stored=is_stored)
         if "plan" in vars(self):
