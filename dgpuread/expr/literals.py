@@ -164,6 +164,8 @@ def _seconds(value: Any, dtype: pa.DataType) -> Fraction | None:
 def _position(value: Any, dtype: pa.DataType) -> Fraction | float | bytes:
     """Where `value` lies among the machine values of `dtype`. It may be between two, or beyond them all."""
     type_family = family(dtype)
+    if type_family == "integer" and types.is_period(dtype) and natural(value).type != dtype:
+        raise SchemaError(f"{value!r:.80} is not a period of the column's frequency")
     if type_family in TEMPORAL:
         if (seconds := _seconds(value, dtype)) is not None:
             return seconds * ticks(dtype)
@@ -258,6 +260,8 @@ def exact_raw(value: Any, dtype: pa.DataType) -> Raw | None:
 
 def _exact_array(values: pa.Array, dtype: pa.DataType) -> pa.Array | None:
     """`exact_values` at Arrow's speed, for the usual pairs of types. It may raise when a value does not fit."""
+    if types.is_period(dtype):
+        return values if values.type == dtype else None
     source, target = family(values.type), family(dtype)
     if source == "integer" and target in ("integer", "decimal"):
         own, (low, high), unit = types.bounds(values.type), types.bounds(dtype), ticks(dtype)

@@ -57,3 +57,13 @@ def test_a_period_is_never_taken_for_its_ordinal():
     for mistake in (lambda: column.astype(str), lambda: column + 1, lambda: column > 600, lambda: column.round()):
         with pytest.raises(dgr.Error, match="period"):
             mistake()
+
+
+def test_a_period_is_not_looked_up_by_its_ordinal():
+    months, days = (pa.array(pd.array([pd.Period(ordinal=600, freq=freq), None])) for freq in "MD")
+    column = dgr.Table.from_arrow(pa.table({"p": months}), "cpu").p
+    assert (column.isin(months[:1]).tolist(), column.isin([None]).tolist()) == ([True, False], [False, True])
+    assert column.map({600: 1}).tolist() == [None, None]
+    for mistake in (lambda: column.isin(days), lambda: column.isin([600]), lambda: column.fillna(600)):
+        with pytest.raises(dgr.SchemaError, match="period"):
+            mistake()

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dgpuread.errors import SchemaError
 from dgpuread.table.table import field_index
-from dgpuread.table.types import common_type, is_flat, plain_type
+from dgpuread.table.types import common_type, is_flat, is_period, plain_type, value_type
 
 Side = Literal["left", "right"]
 Names = str | Sequence[str] | None
@@ -136,8 +136,10 @@ def _check_comparable(a: pa.Field, b: pa.Field) -> None:
     problem = f"cannot merge {a.name!r} ({a.type}) with {b.name!r} ({b.type})"
     if not is_flat(a.type) or not is_flat(b.type):
         raise SchemaError(f"{problem}: a key cannot be nested")
+    # Periods keep their type here, since their integers mean other times at another frequency.
+    dtypes = (value_type(key.type) if is_period(value_type(key.type)) else plain_type(key.type) for key in (a, b))
     try:
-        common_type(plain_type(a.type), plain_type(b.type))
+        common_type(*dtypes)
     except SchemaError:
         raise SchemaError(f"{problem}: convert one of them first") from None
 

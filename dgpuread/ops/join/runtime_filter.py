@@ -22,7 +22,7 @@ from dgpuread.ops.rows.dictionary import decode_dictionary
 from dgpuread.table.column import AnyColumn
 from dgpuread.table.dispatch import device_of
 from dgpuread.table.table import Column, Table
-from dgpuread.table.types import family, plain_type, ticks
+from dgpuread.table.types import family, is_period, plain_type, ticks, value_type
 
 MAX_BLOOM_ROWS = 1 << 22  # a filter of 8 MiB, which each scan task uploads and which stays in the L2 cache
 MAX_RANGE_SHARE = 7 / 8  # of the other side's span. A wider range would skip too little to pay for testing every row
@@ -62,7 +62,7 @@ def key_filter(
     terms: list[Expression | Formula] = []
     for own, key, span in zip_longest(plan.key_fields(side), plan.key_fields(other), spans):
         dtypes = plain_type(own.type), plain_type(key.type)
-        if family(dtypes[0]) == family(dtypes[1]) in _RANGE_FAMILIES:
+        if family(dtypes[0]) == family(dtypes[1]) in _RANGE_FAMILIES and not is_period(value_type(key.type)):
             span = span if ticks(dtypes[0]) == ticks(dtypes[1]) else None
             terms += _within_range(table[own.name].data, col(key.name), plan.nulls_equal, span)
     if len(table) <= min(bloom_rows, MAX_BLOOM_ROWS):

@@ -325,6 +325,20 @@ def test_a_key_filter_drops_no_row_that_matches_and_most_that_do_not(device, key
     assert "Bloom filter" in str(conjuncts(condition)[-1])
 
 
+def periods(freq, *ordinals):
+    return pa.array(pd.PeriodIndex.from_ordinals(ordinals, freq=freq).array)
+
+
+def test_periods_match_only_periods_of_their_frequency(device):
+    probe, built = numbered(device, "a", k=periods("M", 599, 600)), table(device, k=periods("M", 600))
+    plan = plan_join(probe.schema, built.schema)
+    kept = filter_rows(probe, evaluate(probe, [key_filter(built, plan, "right")])[0])
+    assert merge(kept, built, plan)["a"].tolist() == [1]
+    for other in (periods("D", 600), [600]):
+        with pytest.raises(dgr.SchemaError, match="convert one of them"):
+            probe.merge(table(device, k=other))
+
+
 def test_there_is_no_key_filter_for_a_side_whose_unmatched_rows_count():
     both = table("cpu", k=[1])
     plans = [plan_join(both.schema, both.schema, how) for how in HOWS]
