@@ -37,11 +37,10 @@ from dgpuread.decode.scratch import TABLES
 from dgpuread.errors import CorruptFileError
 from dgpuread.io.background import in_background
 from dgpuread.io.turns import end_turn
+from dgpuread.parquet.footer import MAX_CLAIM
 from dgpuread.parquet.projection import Projection
 from dgpuread.parquet.runs import offsets_from_counts
 from dgpuread.table.column import DeviceColumn
-
-MAX_CHUNK_ENTRIES = 2**40
 
 _threads = ThreadPoolExecutor(32, "dgpuread-decode")
 
@@ -97,7 +96,7 @@ class _Read:
         chunks = request.chunks
         self.is_repeated = self.leaves.structs["max_repetition"][chunks["leaf"]] > 0
         self.chunk_entries = np.where(self.is_repeated, chunks["values"], chunks["rows"])
-        impossible = (self.chunk_entries < chunks["rows"]) | (self.chunk_entries > MAX_CHUNK_ENTRIES)
+        impossible = (self.chunk_entries < chunks["rows"]) | (self.chunk_entries > MAX_CLAIM)
         if impossible.any():
             place = request.place(impossible.argmax())
             raise CorruptFileError(f"{place}: the footer claims an impossible number of values")

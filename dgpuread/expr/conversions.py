@@ -164,6 +164,7 @@ def wall_clock(source: Instruction) -> WallClock:
 
 
 def spelled(flag: Instruction, true: bytes, false: bytes) -> Instruction:
+    """A boolean as one of two texts. A null stays null."""
     return choose(flag, literal(true, BYTES), choose(test("not", flag), literal(false, BYTES), None))
 
 

@@ -20,6 +20,7 @@ from dgpuread.expr.lowering import result_type
 from dgpuread.ops.group.groupby import FIRST_AND_LAST, Aggregate, GroupPlan
 from dgpuread.ops.join.plan import JoinPlan, Side, other_side
 from dgpuread.ops.join.runtime_filter import MAX_BLOOM_ROWS, Span
+from dgpuread.ops.names import unused_name
 from dgpuread.ops.rows.explode import exploded_schema
 from dgpuread.ops.window.window import Window as WindowFunction
 from dgpuread.ops.window.window import WindowPlan
@@ -500,10 +501,8 @@ def names_for(values: Iterable[tuple[str, Expression]], taken: Iterable[str] = (
     used = set(taken)
     for name, value in values:
         if value not in names:
-            while name in used:
-                name += "_"
-            names[value] = name
-            used.add(name)
+            names[value] = unused_name(name, used)
+            used.add(names[value])
     return names
 
 

@@ -26,6 +26,7 @@ from dgpuread.parquet.statistics import Bounds
 from dgpuread.scan.catalog import Catalog
 from dgpuread.scan.rows import NO_ROWS, Rows
 from dgpuread.table import types
+from dgpuread.table.column import storage_type
 
 
 @dataclass(eq=False)
@@ -160,10 +161,10 @@ def _ranked(
 
     An unknown minimum ranks below everything, and an unknown maximum above.
     """
-    group, plain = types.family(dtype), getattr(dtype, "storage_type", dtype)
-    if group == "decimal":
+    family, plain = types.family(dtype), storage_type(dtype)
+    if family == "decimal":
         plain = types.decimal_type(plain.precision, plain.scale)
-    shared = types.BYTES if group in types.TEXT else types.FLOAT64 if group == "float" else plain
+    shared = types.BYTES if family in types.TEXT else types.FLOAT64 if family == "float" else plain
     arrays = (getattr(array, "storage", array) for array in (low, high, values))
     every = pa.concat_arrays([array if array.type == shared else array.cast(shared) for array in arrays])
     ranks, count = pc.rank(every, tiebreaker="dense").to_numpy().astype(np.int64), len(low)

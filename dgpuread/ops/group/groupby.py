@@ -24,6 +24,7 @@ from dgpuread.ops.group.first_last import first_or_last
 from dgpuread.ops.group.quantiles import group_quantiles
 from dgpuread.ops.group.results import Result, compute_results
 from dgpuread.ops.group.states import Reduction, state_type
+from dgpuread.ops.names import unused_name
 from dgpuread.ops.rows.concat import concat
 from dgpuread.ops.rows.gather import gather
 from dgpuread.ops.rows.missing import nan_as_null
@@ -147,9 +148,7 @@ class GroupPlan:
         fields = {key: schema.field(key).type for key in self._partial_keys}
         self._state_names: dict[_State, str] = {}
         for state in dict.fromkeys(itertools.chain(*self._states.values())):
-            name = "size" if state.column is None else f"{state.function}({state.column})"
-            while name in fields:
-                name += "_"
+            name = unused_name("size" if state.column is None else f"{state.function}({state.column})", fields)
             self._state_names[state] = name
             source_type = pa.null() if state.column is None else self._sources[state.column].type
             fields[name] = source_type if state.function in FIRST_AND_LAST else state_type(state.function, source_type)

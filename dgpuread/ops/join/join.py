@@ -237,6 +237,7 @@ def _merge(left: Table, right: Table, plan: JoinPlan, morsel_bytes: int | None, 
 
 
 def plan_tables(left: Table, right: Table, *args: Any, **options: Any) -> JoinPlan:
+    """`plan_join` for the schemas of two tables."""
     if not isinstance(right, Table):
         raise TypeError(f"a Table merges with another Table, not a {type(right).__name__}: see Table.from_arrow")
     return plan_join(left.schema, right.schema, *args, **options)

@@ -14,7 +14,7 @@ from dgpuread.ops.rows.dictionary import decode_dictionary
 from dgpuread.ops.rows.keys import column_view
 from dgpuread.table.column import DeviceColumn, Layout, layout_of, storage_type
 from dgpuread.table.table import field_index
-from dgpuread.table.types import is_flat, plain_type
+from dgpuread.table.types import TEXT, family, is_flat, plain_type
 
 DECLARATIONS = cuda.Module("ops/sort/keys.cuh")
 
@@ -29,8 +29,7 @@ def check_flat(schema: pa.Schema, names: Sequence[str], action: str) -> None:
 
 def is_text(dtype: pa.DataType) -> bool:
     """Whether values sort byte by byte, as all strings and binary values do."""
-    dtype = plain_type(dtype)
-    return layout_of(dtype) is Layout.BYTES or dtype.id == pa.binary(1).id  # fixed-size, but no decimal
+    return family(plain_type(dtype)) in TEXT
 
 
 def _is_signed(dtype: pa.DataType) -> bool:

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dgpuread.ops.names import unused_name
 from dgpuread.ops.rows.gather import gather
 from dgpuread.ops.rows.partition import split
 from dgpuread.ops.rows.sequence import sequence
 from dgpuread.ops.sort.sort import sort_order
-from dgpuread.ops.window.window import WindowPlan, unused_name
+from dgpuread.ops.window.window import WindowPlan
 from dgpuread.table.table import Table
 
 
 def _origin_names(plan: WindowPlan) -> tuple[str, str]:
-    return unused_name("partition", plan.schema), unused_name("row", plan.schema)
+    return unused_name("partition", plan.schema.names), unused_name("row", plan.schema.names)
 
 
 def with_origins(table: Table, plan: WindowPlan, position: int) -> Table:

@@ -29,6 +29,7 @@ from dgpuread.ops.evaluate.evaluate import evaluate
 from dgpuread.ops.group.distinct import Groups, number_groups
 from dgpuread.ops.group.groupby import QUANTILES, Aggregate, GroupPlan, aggregate_type
 from dgpuread.ops.group.sorted_groups import sort_groups
+from dgpuread.ops.names import unused_name
 from dgpuread.ops.rows.concat import concat
 from dgpuread.ops.rows.gather import gather, slice_columns, slice_rows
 from dgpuread.ops.rows.mask import filter_rows
@@ -92,12 +93,6 @@ class Window:
         return pa.float64()
 
 
-def unused_name(name: str, schema: pa.Schema) -> str:
-    while name in schema.names:
-        name += "_"
-    return name
-
-
 class WindowPlan:
     """A checked window function for tables of one schema. It holds no data, and can be pickled.
 
@@ -123,11 +118,11 @@ class WindowPlan:
         self.inputs = tuple(dict.fromkeys([*keys, *values]))
 
         # The function reads "operands": the keys, under names of their own, and the values in the type it computes in.
-        self._key_names = [unused_name(f"key {position}", schema) for position in range(len(keys))]
+        self._key_names = [unused_name(f"key {position}", schema.names) for position in range(len(keys))]
         self._value_types = {column: self._working_type(schema, column) for column in values}
         key_types = [schema.field(key).type for key in keys]
         self._operands = pa.schema([*zip(self._key_names, key_types, strict=True), *self._value_types.items()])
-        names = {column: unused_name("size", schema) if column is None else column for column in sources}
+        names = {column: unused_name("size", schema.names) if column is None else column for column in sources}
         self._sources = [names[column] for column in sources]  # of each result, among the operands or the totals
         if window.function not in ("shift", "rank"):
             totals = [window.aggregate_of(name, column) for column, name in names.items()]
