@@ -28,6 +28,7 @@ from dgpuread.table.types import (
 )
 
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # with the operands swapped
+MAX_SQUARED_FLOAT_EXPONENT = 4  # Each squaring doubles the rounding error so far.
 SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _MAX_PARTS = 16  # of one concatenation. Each part takes 16 bytes of scratch memory a row
 _FLOAT_POWER = Body("pow", by_numpy(np.power))
@@ -197,9 +198,13 @@ def power(base: Instruction, exponent: Instruction) -> Instruction:
 
 
 def power_by_squaring(base: Instruction, exponent: int) -> Instruction:
-    """A power with a constant whole exponent. It keeps decimals exact, and rounds floats alike on both devices."""
+    """A power with a constant whole exponent. It keeps decimals exact, and is quick for the usual powers of floats."""
     if exponent < 0:
-        return arithmetic("div", literal(1, INT64), power_by_squaring(converted(base, FLOAT64), -exponent))
+        base = converted(base, FLOAT64)
+    if exponent == -1:
+        return arithmetic("div", literal(1, INT64), base)
+    if family(base.type) == "float" and not 0 <= exponent <= MAX_SQUARED_FLOAT_EXPONENT:
+        return power(base, literal(exponent, INT64))
     if exponent < 2:
         base = arithmetic("mul", base, literal(1, INT64))
         one = converted(literal(1, INT64), base.type)

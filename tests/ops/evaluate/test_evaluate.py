@@ -245,6 +245,16 @@ def test_decimal_arithmetic_is_exact(device):
     assert result_type(col("a") / col("b"), table.schema) == pa.float64()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [-310, -2, -1, 4, 5, 1000])
+def test_a_constant_power_of_a_float_is_off_by_a_few_last_bits_at_most(device, dtype, exponent):
+    values = np.array([1.01, -1.003, 0.999, 10 if exponent < 6 else 1], dtype)
+    [result] = computed({"x": values}, [(col("x") ** exponent).expression], device)
+    assert result.type == (pa.float64() if exponent < 0 else pa.from_numpy_dtype(dtype))
+    expected = (values.astype(np.longdouble) ** exponent).astype(result.to_numpy().dtype)
+    np.testing.assert_array_max_ulp(result.to_numpy(), expected, 4)
+
+
 FAILURES = [
     (col("small") + col("small"), "small", 64, "overflows int8"),
     (-col("small"), "small", -128, "overflows int8"),
