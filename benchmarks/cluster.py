@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 from distributed import Client, wait
 
 import dgpuread as dgr
-from benchmarks.harness import OURS, Bench, Case, without_views
+from benchmarks.harness import CLOSE_RACE_REPEATS, OURS, Bench, Case, without_views
 from dgpuread.cuda.driver import visible_gpus
 from dgpuread.execute import exchange
 from dgpuread.execute.transport import IPC_SETTING
@@ -180,7 +180,8 @@ class Comparison:
     def _time(self, client: Client, job: str, case: Case, at_most: float | None, protocol: str | None) -> None:
         bench = self.bench
         client.run(exchange.reset_figures)
-        repeats = 1 if protocol == "tls" else bench.repeats  # Encrypting the tables takes seconds.
+        # Encrypting the tables takes seconds, while the paths on the device differ by little.
+        repeats = {"tls": 1, "tcp": bench.repeats}.get(protocol, CLOSE_RACE_REPEATS * bench.repeats)
         runs, frame = _persisted(client, repeats, lambda: self.jobs[job](bench))
         case.add(OURS, runs)
         moved: Counter[str] = Counter()

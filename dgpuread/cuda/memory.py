@@ -24,6 +24,7 @@ class Budget(blocks.ByteCounter):
     def __init__(self) -> None:
         super().__init__()
         self.limit: int | None = None  # None allows all that the GPU has
+        self.reserved_bytes = 0  # that nothing else is expected to use. Within them, cached blocks may double the peak
 
     def reset_peak(self) -> None:
         self.peak, blocks.usage.peak = self.in_use, blocks.usage.in_use
@@ -41,7 +42,8 @@ class Budget(blocks.ByteCounter):
 
     def ceiling(self) -> int:
         """The size that live buffers and cached blocks together should stay below."""
-        return min(self.limit or sys.maxsize, int(self.peak * (1 + SPARE_SHARE)) + SPARE_BYTES)
+        wanted = max(int(self.peak * (1 + SPARE_SHARE)) + SPARE_BYTES, min(2 * self.peak, self.reserved_bytes))
+        return min(self.limit or sys.maxsize, wanted)
 
     @contextmanager
     def allowing(self, nbytes: int) -> Iterator[None]:

@@ -54,6 +54,7 @@ def prepare(
     spill.limits.folder = os.fspath(worker.local_directory)
     if not cuda.unavailable_reason():
         limit = spill.limits.device_bytes = device_memory_limit or _default_limit(worker, workers_per_gpu)
+        cuda.budget.reserved_bytes = limit if workers_per_gpu else 0
         if workers_per_gpu and (store := _dask_cuda_store(worker)) is not None:
             store.n = limit  # for the objects on the GPU that are not our tables
         # Tables that are on their way here cannot be spilled yet, so Dask must not ask for too many at once.

@@ -10,7 +10,7 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread import cuda
-from dgpuread.cuda import blocks, driver
+from dgpuread.cuda import blocks, driver, memory
 
 
 @pytest.fixture
@@ -41,6 +41,16 @@ def test_a_block_is_reused_for_a_size_close_to_its_own(cache):
     first = address_of_new(1_000_000)
     assert on_another_thread(lambda: address_of_new(950_000)) == first
     assert address_of_new(500_000) != first
+
+
+@pytest.mark.parametrize(
+    ("limit_gb", "reserved_gb", "ceiling_gb"), [(None, 0, 11), (None, 15, 15), (None, 40, 20), (12, 40, 12)]
+)
+def test_cached_blocks_may_double_the_peak_only_in_reserved_memory(monkeypatch, limit_gb, reserved_gb, ceiling_gb):
+    monkeypatch.setattr(memory, "SPARE_BYTES", 0)
+    budget = memory.Budget()
+    budget.peak, budget.limit, budget.reserved_bytes = 10 << 30, limit_gb and limit_gb << 30, reserved_gb << 30
+    assert budget.ceiling() == ceiling_gb << 30
 
 
 def drop_at_work(holder):
