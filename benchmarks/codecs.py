@@ -63,7 +63,8 @@ def pages_of(files: Sequence[str], codec: Codec) -> Streams:
     chunks["at"], chunks["size"], chunks["values"] = np.array(spans).T
     chunks["codec"] = codec
     leaf = cuda.zeros(size_of("Leaf"))
-    pages = page_headers.Headers(cuda.upload(chunks), source.ptr, len(data), leaf, str).download()
+    headers = page_headers.Headers(cuda.upload(chunks), source.ptr, len(data), leaf, str)
+    pages = cuda.download(headers.table, TABLES.struct("Header"))
     pages = pages[pages["codec"] == codec]
     return Streams(
         codec, data, *np.array([pages["packed"] - source.ptr, pages["packed_size"], pages["body_size"]], "i8")

@@ -28,7 +28,7 @@ from distributed.protocol import to_serialize
 from distributed.worker_state_machine import AddKeysMsg, TaskFinishedMsg
 
 from benchmarks.harness import Bench, seconds
-from dgpuread.execute.running import CONCURRENT_TASKS
+from dgpuread.execute.admission import CONCURRENT_TASKS
 from dgpuread.frame.collection import calls_on, chosen_plan
 from dgpuread.jobs.inputs import Input
 from dgpuread.jobs.query import LARGEST_PARTITION, Query

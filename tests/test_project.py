@@ -13,8 +13,8 @@ from dgpuread.cuda.declarations import PACKAGE
 from tests import emulator
 
 LAYERS = [
-    *("errors", "syntax", "arguments", "cuda", "parquet", "table", "io", "decode", "expr", "ops", "encode", "interop"),
-    *("scan", "write", "plan", "execute", "frame", "jobs", "cli"),
+    *("errors", "syntax", "caching", "arguments", "cuda", "parquet", "table", "io", "decode", "expr", "ops", "encode"),
+    *("interop", "scan", "write", "plan", "execute", "frame", "jobs", "cli"),
 ]
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
 # Each of these classes has methods that return one of the others.

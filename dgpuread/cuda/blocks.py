@@ -8,7 +8,6 @@ size. On a GPU without memory pools, such as a vGPU, the blocks are plain alloca
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import sys
 import threading
@@ -16,6 +15,7 @@ from collections import deque
 from contextlib import suppress
 from ctypes import byref, c_uint64
 
+from dgpuread.caching import locked_cache
 from dgpuread.cuda import driver
 from dgpuread.errors import OutOfMemoryError
 
@@ -31,7 +31,6 @@ _PINNED_ALLOCATION, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4
 
 # The addresses of cached blocks, by size. Each access is atomic under the GIL: a lock could deadlock a finalizer.
 _free: dict[int, deque[int]] = {}
-_creating = threading.Lock()
 
 
 class ByteCounter:
@@ -147,13 +146,8 @@ def evict(nbytes: int) -> None:
                 nbytes -= size
 
 
+@locked_cache()
 def _pool() -> int:
-    with _creating:
-        return _created_pool()
-
-
-@functools.cache
-def _created_pool() -> int:
     """A pool that keeps what is freed, since memory fresh from the driver costs milliseconds per gigabyte."""
     properties = (ctypes.c_int * 22)(_PINNED_ALLOCATION, 0, _ON_DEVICE, 0)  # CUmemPoolProps
     pool = driver.query("cuMemPoolCreate", properties)

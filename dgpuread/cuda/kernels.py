@@ -69,10 +69,10 @@ class Module:
         """An array of the structs that `pack` returned, ready to upload."""
         return np.frombuffer(bytearray().join(packed), self.struct(name))
 
-    def array(self, name: str, count: int, /, **fields: Any) -> np.ndarray:
+    def array(self, name: str, count: int | tuple[int, ...], /, **fields: Any) -> np.ndarray:
         """An array of `count` structs, filled a field at a time: `array("Body", 3, source=addresses, size=64)`.
 
-        Each field takes `count` values, or one value for all. A misspelt or missing field is a TypeError.
+        `count` may be a shape, to which each field is broadcast. A misspelt or missing field is a TypeError.
         """
         dtype = self.struct(name)
         check_fields(name, dtype, fields)

@@ -137,6 +137,8 @@ def download_into(buffer: Buffer, target: np.ndarray) -> None:
     if buffer.nbytes and _is_pinned(target.ctypes.data) and _is_pinned(target.ctypes.data + buffer.nbytes - 1):
         driver.call("cuMemcpyDtoHAsync_v2", target.ctypes.data, buffer.ptr, buffer.nbytes, driver.STREAM)
         driver.synchronize(long=True)
+    elif buffer.nbytes <= ARENA_BYTES:  # This does not wait for the staging buffers that large downloads share.
+        target.reshape(-1).view(np.uint8)[: buffer.nbytes] = download(buffer)
     else:
         convert_into(buffer, Conversion(), target)
 

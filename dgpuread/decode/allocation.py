@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 
 import numpy as np
 
 from dgpuread import cuda
-from dgpuread.parquet.runs import offsets_from_counts
+from dgpuread.parquet.runs import groups_within, offsets_from_counts
 
 # An allocation costs more host time than decoding a small column does, so a wide read puts its small buffers side by
 # side. The price is that one buffer keeps its neighbours' memory alive, which SHARED_ALLOCATION_BYTES bounds.
@@ -16,15 +16,6 @@ MIN_BUFFERS_TO_SHARE = 32
 SMALL_BUFFER_BYTES = 1 << 20
 SHARED_ALLOCATION_BYTES = 16 << 20
 ALIGNMENT_BYTES = 256
-
-
-def groups_within(sizes: Sequence[int] | np.ndarray, limit: int) -> Iterator[slice]:
-    """Consecutive groups that each total at most `limit`, or have one member: 3, 3, 9, 1 within 6 is 3 3 | 9 | 1."""
-    starts, first = offsets_from_counts(np.asarray(sizes, np.int64)), 0
-    while first < len(sizes):
-        stop = max(first + 1, int(starts.searchsorted(starts[first] + limit, "right")) - 1)
-        yield slice(first, stop)
-        first = stop
 
 
 def allocate_all(sizes: Sequence[int]) -> list[cuda.Buffer]:

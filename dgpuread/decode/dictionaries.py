@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from dgpuread import cuda
-from dgpuread.decode.allocation import allocate_all, groups_within
+from dgpuread.decode.allocation import allocate_all
 from dgpuread.decode.ranges import sum_ranges
-from dgpuread.parquet.runs import offsets_from_counts
+from dgpuread.parquet.runs import groups_within, offsets_from_counts
 from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, item_width, layout_of, storage_type
 
 KERNELS = cuda.Module("decode/dictionaries.cu")

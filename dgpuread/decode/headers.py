@@ -8,7 +8,7 @@ import numpy as np
 
 from dgpuread import cuda
 from dgpuread.decode.faults import Faults
-from dgpuread.decode.scratch import TABLES, Scratch, size_of
+from dgpuread.decode.scratch import Scratch, size_of
 
 KERNELS = cuda.Module("decode/headers.cu")
 CHECKSUM = cuda.Module("decode/checksum.cu")
@@ -48,9 +48,6 @@ class Headers:
                 break
             capacity = self.sizes["pages"]
         self.table = scratch.part("table", size_of("Header", self.sizes["pages"]))
-
-    def download(self) -> np.ndarray:
-        return cuda.download(self.table, TABLES.struct("Header"))
 
     def verify_checksums(self) -> None:
         """Queue the check of each page that has a CRC. The next wait raises a mismatch. With no CRCs, do nothing."""

@@ -22,12 +22,12 @@ import numpy as np
 import pyarrow as pa
 
 from dgpuread import cuda
-from dgpuread.decode.allocation import Bitmaps, allocate_all, groups_within
+from dgpuread.decode.allocation import Bitmaps, allocate_all
 from dgpuread.decode.leaves import OFFSET_BYTES
 from dgpuread.decode.outputs import Levels
 from dgpuread.decode.ranges import sum_ranges
 from dgpuread.errors import CorruptFileError
-from dgpuread.parquet.runs import offsets_from_counts
+from dgpuread.parquet.runs import groups_within, offsets_from_counts
 from dgpuread.parquet.tree import Node
 from dgpuread.table.column import DeviceColumn, Layout, bitmap_bytes, item_width, layout_of, storage_type
 

@@ -21,7 +21,7 @@ from dgpuread import arguments, cuda
 from dgpuread.cuda import driver
 from dgpuread.errors import DeviceError
 from dgpuread.execute import security, spill
-from dgpuread.execute.running import CONCURRENT_TASKS
+from dgpuread.execute.admission import CONCURRENT_TASKS
 from dgpuread.execute.security import LOOPBACK
 from dgpuread.execute.worker import prepare
 from dgpuread.io import threads

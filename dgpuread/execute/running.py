@@ -1,4 +1,4 @@
-"""How a task runs its fused steps, and how many tasks of a process do so at a time.
+"""How a task runs its fused steps.
 
 A partition flows through the steps as a stream of one or more tables, its morsels. Most partitions are a single
 morsel. A join makes several, so that its output need not fit in memory at once.
@@ -6,25 +6,18 @@ morsel. A join makes several, so that its output need not fit in memory at once.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from dgpuread.errors import OutOfMemoryError
-from dgpuread.execute import spill, worker
+from dgpuread.execute import admission, spill, worker
 from dgpuread.ops.rows.concat import concat
 from dgpuread.table.dispatch import one_wait
+from dgpuread.table.packed import fields_of, table_of
 from dgpuread.table.stats import ScanStats, total_stats
 from dgpuread.table.table import Table
-
-# More tasks than this at once only take memory: each keeps the GPU, or pyarrow's own threads, busy.
-CONCURRENT_TASKS = 4
-
-_permits = threading.Semaphore(CONCURRENT_TASKS)  # of this process alone, so a worker that dies takes none with it
-_taking_all_permits = threading.Lock()
 
 Call = Sequence[Any]  # a function and its arguments
 Morsels = Iterator[Table]
@@ -42,37 +35,38 @@ def run(source: Call, device: str, steps: Sequence[Call], last: Call | None, oth
     """
     worker.attach()
     try:
-        with _permits:
+        with admission.permit():
             return _attempt(source, device, steps, last, other_stats)
     except OutOfMemoryError:
         pass  # the second attempt starts once the exception has let go of the first one's tables
-    with _all_permits():
+    with admission.all_permits():
         spill.spill_all()
         return _attempt(source, device, steps, last, other_stats)
-
-
-@contextmanager
-def _all_permits() -> Iterator[None]:
-    with _taking_all_permits, ExitStack() as held:
-        for _ in range(CONCURRENT_TASKS):
-            held.enter_context(_permits)
-        yield
 
 
 def _attempt(
     source: Call, device: str, steps: Sequence[Call], last: Call | None, other_stats: Sequence[ScanStats]
 ) -> Any:
     with one_wait(device):
-        result = invoke(source)
-        stats = sum(other_stats, result.scan_stats if isinstance(result, Table) else ScanStats())
-        # A table that arrived while the GPU was full is on the host.
-        result = each(_as_morsels(result), Table.to_device, device)
-        for step in steps:
-            result = _as_morsels(invoke(step, result))
-        result = replace(gather(result), scan_stats=stats)
-        if last is not None:
-            result = invoke(last, result)  # This frees the table before others are spilled, which takes a while.
+        with admission.room_for_steps(device):
+            result = invoke(source)
+            stats = sum(other_stats, result.scan_stats if isinstance(result, Table) else ScanStats())
+            # A table that arrived while the GPU was full is on the host.
+            result = each(_as_morsels(result), Table.to_device, device)
+            for step in steps:
+                result = _as_morsels(invoke(step, result))
+            result = replace(gather(result), scan_stats=stats)
+            if last is not None:
+                result = invoke(last, result)  # This frees the table before others are spilled, which takes a while.
         return spill.spillable(result)
+
+
+def take_out(table: Table, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that writes or downloads a partition. Until there is room for that, the partition may spill."""
+    if table.device != "gpu":
+        return function(table, *arguments)
+    with admission.room_to_leave(table.nbytes):
+        return function(table_of(table.column_data, fields_of(table)), *arguments)
 
 
 def invoke(call: Call, *leading: Any) -> Any:

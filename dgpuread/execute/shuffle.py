@@ -21,7 +21,8 @@ import pyarrow as pa
 from dgpuread import cuda
 from dgpuread.cuda import driver
 from dgpuread.execute import spill
-from dgpuread.execute.running import CONCURRENT_TASKS, Call, Morsels, invoke
+from dgpuread.execute.admission import CONCURRENT_TASKS
+from dgpuread.execute.running import Call, Morsels, invoke
 from dgpuread.ops.rows.concat import concat
 from dgpuread.ops.rows.even import even_ranges
 from dgpuread.ops.rows.shards import concat_shards

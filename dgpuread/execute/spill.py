@@ -7,7 +7,6 @@ copy is kept, so spilling the same table again costs nothing. This works the sam
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import tempfile
@@ -24,12 +23,13 @@ import numpy as np
 import pyarrow as pa
 
 from dgpuread import arguments, cuda
+from dgpuread.caching import locked_cache
 from dgpuread.cuda import driver
-from dgpuread.decode.allocation import groups_within
 from dgpuread.errors import OutOfMemoryError
 from dgpuread.execute.tiers import Item, Tier
 from dgpuread.io.fetch import fetch
 from dgpuread.io.sources import RANGE, Sources
+from dgpuread.parquet.runs import groups_within
 from dgpuread.plan.strategy import MEMORY_SETTING
 from dgpuread.table import compressed
 from dgpuread.table.column import DeviceColumn
@@ -78,11 +78,7 @@ def _host_limit() -> int:
     return setting(HOST_LIMIT_SETTING) or limits.host_bytes or int(MEMORY_LIMIT * HOST_SHARE)
 
 
-# Without this, two threads could each make a folder. The one that the cache drops would be removed, with its files.
-_making_folder = threading.Lock()
-
-
-@functools.cache
+@locked_cache()  # If two threads each made a folder, the one that the cache drops would be removed, with its files.
 def _scratch_folder(parent: str) -> Any:
     """A private folder, removed at exit. If the process is killed, the next one that spills there removes it."""
     from distributed.diskutils import WorkSpace
@@ -123,9 +119,7 @@ class SpilledBytes(Item):
 
     def move_to_disk(self) -> None:
         parent = limits.folder or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-        with _making_folder:
-            # A worker's folder is its own, and Dask removes it.
-            folder = limits.folder or _scratch_folder(parent).dir_path
+        folder = limits.folder or _scratch_folder(parent).dir_path  # A worker's folder is its own, and Dask removes it.
         descriptor, path = tempfile.mkstemp(prefix="dgpuread-spill-", dir=folder)
         try:
             with open(descriptor, "wb") as file:

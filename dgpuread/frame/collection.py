@@ -14,7 +14,7 @@ from dask.task_spec import Alias, DataNode, GraphNode, TaskRef
 
 from dgpuread.execute.graph import Stage
 from dgpuread.execute.lower import Lowering
-from dgpuread.execute.running import whole
+from dgpuread.execute.running import take_out, whole
 from dgpuread.execute.stream import IncrementalGraph, Schedule
 from dgpuread.execute.tasks import bundled
 from dgpuread.frame.together import computed_together
@@ -74,13 +74,14 @@ def calls_on(node: Node, label: str, token: str, function: Callable[..., Any], *
     """Returns tasks that give `function(table, position, *constants)` for each partition of a planned node.
 
     The table is on the plan's device, and has the scan statistics of its partition. `token` tells these calls from
-    others on the same partitions. Any of the keys may be computed without the rest.
+    others on the same partitions. Any of the keys may be computed without the rest. The function must not wait
+    for another such call, since only so many run at a time.
     """
     lowering = Lowering(node)
     stage = lowering.stage(node).named(label, token)
     keys = [(stage.name, position) for position in range(len(stage))]
     for key, chain in zip(keys, stage.chains, strict=True):
-        lowering.graph[key] = lowering.call(key, function, chain, key[1], *constants)
+        lowering.graph[key] = lowering.call(key, take_out, chain, function, key[1], *constants)
     return Tasks(lowering.graph, keys)
 
 

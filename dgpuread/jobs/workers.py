@@ -19,8 +19,8 @@ from distributed.utils import silence_logging_cmgr
 from dgpuread import cuda
 from dgpuread.errors import Error, OutOfMemoryError
 from dgpuread.execute import exchange, security, spill
+from dgpuread.execute.admission import CONCURRENT_TASKS
 from dgpuread.execute.cluster import RESTART_SETTING, cluster, least_memory, require_ucx, set_up_workers
-from dgpuread.execute.running import CONCURRENT_TASKS
 from dgpuread.frame.collection import Tasks
 from dgpuread.interop.display import counted
 from dgpuread.jobs import signals, tally

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,6 +19,15 @@ def offsets_from_counts(counts: ArrayLike) -> np.ndarray:
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def groups_within(sizes: Sequence[int] | np.ndarray, limit: int) -> Iterator[slice]:
+    """Consecutive groups that each total at most `limit`, or have one member: 3, 3, 9, 1 within 6 is 3 3 | 9 | 1."""
+    starts, first = offsets_from_counts(np.asarray(sizes, np.int64)), 0
+    while first < len(sizes):
+        stop = max(first + 1, int(starts.searchsorted(starts[first] + limit, "right")) - 1)
+        yield slice(first, stop)
+        first = stop
 
 
 def positions(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ MEMORY_SETTING = "dgpuread.device-memory"
 DEFAULT_MEMORY_BYTES = 16 << 30  # of the smallest data centre card, for a plan that is made where there is no GPU
 PARTITIONS_IN_MEMORY = 32  # four tasks at a time, each with its input, its output and scratch space, and room to spare
 SMALL_PIECE_BYTES = 256 << 20  # a scan task for fewer bytes takes longer in Python than it does to copy them
+SMALL_MEMORY_BYTES = PARTITIONS_IN_MEMORY * SMALL_PIECE_BYTES
 WHOLE_TABLES_IN_MEMORY = 8  # a table that one task holds whole, such as a broadcast one, may take an eighth
 TREE_RESULT_PARTITIONS = 4  # groups are combined in a tree while they take no more bytes than so many partitions
 SMALLEST_SHUFFLE_BYTES = 1 << 20
@@ -97,7 +98,7 @@ class _Chooser:
     def _in_larger_pieces(self, node: Node) -> Node:
         """Takes the input of a join's shuffle. If it is a scan of small pieces, they become up to twice as large.
 
-        That is safe because no step before the shuffle adds rows or columns, and the buckets keep their usual size.
+        So do the buckets. That is safe because fewer tasks run at a time in so small a memory (execute/admission.py).
         """
         if node in self.own_scans and isinstance(node, plan.Scan) and self.partition_bytes < SMALL_PIECE_BYTES:
             return _cut(node, min(2 * self.partition_bytes, SMALL_PIECE_BYTES))
@@ -122,6 +123,7 @@ class _Chooser:
             # The right side of a semi or anti join sends each key once, so it has no hot keys.
             spreads = {"left": True, "right": not node.join.filters_left}
             rows = {side: self._in_larger_pieces(node.side(side)) for side in SIDES}
+            buckets = node.npartitions or max(map(partition_count, rows.values()))
             inputs = {
                 side: plan.Shuffle((rows[side],), node.join.keys(side), buckets, spreads_hot_keys=spreads[side])
                 for side in SIDES

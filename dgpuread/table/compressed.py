@@ -1,15 +1,16 @@
 """Compresses packed bytes on the device, so that fewer of them cross the link and fill the host's memory.
 
-Columns are wider than most of their values need, and an offset differs little from its neighbours. So the bytes are
-cut into sheets of 512 words of 8 bytes. Plane p of a sheet is byte p of each of its words, and a plane whose bytes are
-all equal is left out. A compressed sheet is:
+Columns are wider than most of their values need. So the bytes are cut into sheets of 256 words of 16 bytes. Plane p of
+a sheet is bit p of each of its words, and a plane whose bits are all equal is left out. A compressed sheet is:
 
-    its first word, which gives the byte of each constant plane             8 bytes
-    a bit for each plane that varies, and zeros                             8 bytes
-    the planes that vary                                                    512 bytes each
+    a SheetHeader: its first word, and a bit for each plane that varies     48 bytes
+    those planes, with a one where a word differs from the first            32 bytes each
 
-For example, 512 int64 values below 65,536 take 16 + 2 * 512 bytes, and random bytes grow by 0.4%. The format needs no
-types, and any range of the bytes can be read from the sheets that it touches.
+Offsets and sorted keys differ little from their neighbours. So if it leaves fewer planes, each 8 bytes of a sheet are
+first replaced by their difference from the 8 before.
+
+For example, 512 int64 values below 1,024 take 48 + 20 * 32 bytes, ASCII text loses an eighth, and random bytes grow by
+1.2%. The format needs no types, and any range of the bytes can be read from the sheets that it touches.
 """
 
 from __future__ import annotations
@@ -18,21 +19,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from dgpuread import cuda
 from dgpuread.cuda.staging import PinnedStaging
-from dgpuread.cuda.transfer import ARENA_BYTES
 from dgpuread.errors import OutOfMemoryError
-from dgpuread.parquet.runs import firsts, offsets_from_counts
+from dgpuread.parquet.runs import firsts, groups_within, offsets_from_counts
 from dgpuread.table.packed import Packer
 
 KERNELS = cuda.Module("table/compressed.cu")
-PLANES, PLANE_BYTES, SHEET_BYTES, HEADER_BYTES = map(
-    KERNELS.constant, ["PLANES", "PLANE_BYTES", "SHEET_BYTES", "HEADER_BYTES"]
-)
+WORD_BYTES, PLANE_BYTES, SHEET_BYTES = map(KERNELS.constant, ["WORD_BYTES", "PLANE_BYTES", "SHEET_BYTES"])
 WINDOW_BYTES = 256 << 20  # of device memory, through which the compressed bytes pass
 PINNED_WINDOW_BYTES = 16 << 20  # used instead when the device has no room for that
+HOST_BATCH_SHEETS = 64  # The host restores so many at a time, which stay in its cache.
 
 
 class Excerpt(NamedTuple):
@@ -59,8 +57,6 @@ class _Scratch:
         if self._pinned:
             cuda.synchronize()
             target[:] = self._pinned.bytes[: len(target)]
-        elif len(target) <= ARENA_BYTES:  # This does not wait for the staging buffers that large downloads share.
-            target[:] = cuda.download(self.buffer.view(0, len(target)))
         else:
             cuda.download_into(self.buffer.view(0, len(target)), target)
 
@@ -76,14 +72,12 @@ def compress(packer: Packer) -> tuple[np.ndarray, np.ndarray]:
     cuda.prefix_sum(measured.buffer, sheets, out=measured.buffer)
     measured.read_into(offsets.view(np.uint8))
 
-    array, first = np.empty(offsets[-1], np.uint8), 0
+    array = np.empty(offsets[-1], np.uint8)
     window = _Scratch(min(len(array), WINDOW_BYTES), min(len(array), PINNED_WINDOW_BYTES))
-    while first < sheets:
-        stop = int(offsets.searchsorted(offsets[first] + window.buffer.nbytes, "right")) - 1
-        arguments = buffers, first, stop, measured.buffer, window.buffer
-        cuda.launch_per_item(KERNELS, "compress_sheets", (stop - first) * cuda.WARP, *arguments)
-        window.read_into(array[offsets[first] : offsets[stop]])
-        first = stop
+    for run in groups_within(np.diff(offsets), window.buffer.nbytes):
+        arguments = buffers, run.start, run.stop, measured.buffer, window.buffer
+        cuda.launch_per_item(KERNELS, "compress_sheets", (run.stop - run.start) * cuda.WARP, *arguments)
+        window.read_into(array[offsets[run.start] : offsets[run.stop]])
     return array, offsets
 
 
@@ -104,14 +98,30 @@ def decompress(excerpts: Sequence[Excerpt], uploaded: cuda.Buffer, target: cuda.
 
 def decompress_on_host(excerpt: Excerpt) -> np.ndarray:
     """The twin of `decompress`, for one excerpt."""
-    if not excerpt.nbytes:
-        return np.empty(0, np.uint8)
-    starts = excerpt.offsets[:-1] - excerpt.offsets[0]
-    headers = sliding_window_view(excerpt.sheets, HEADER_BYTES)[starts]
-    result = headers.view(np.uint64)[:, :1].repeat(PLANE_BYTES, axis=1).view(np.uint8)
-    starts += HEADER_BYTES
-    for plane in range(PLANES):
-        if len(varying := np.flatnonzero(headers[:, PLANES] >> plane & 1)):
-            result[varying, plane::PLANES] = sliding_window_view(excerpt.sheets, PLANE_BYTES)[starts[varying]]
-            starts[varying] += PLANE_BYTES
-    return result.reshape(-1)[excerpt.skip : excerpt.skip + excerpt.nbytes]
+    offsets = excerpt.offsets - excerpt.offsets[0]
+    halves = np.empty((len(offsets) - 1, SHEET_BYTES // 8), np.uint64)
+    for first in range(0, len(halves), HOST_BATCH_SHEETS):
+        bounds = offsets[first : first + HOST_BATCH_SHEETS + 1]
+        sheets = excerpt.sheets[bounds[0] : bounds[-1]]
+        halves[first : first + HOST_BATCH_SHEETS] = _restored(sheets, bounds[:-1] - bounds[0])
+    return halves.view(np.uint8).reshape(-1)[excerpt.skip : excerpt.skip + excerpt.nbytes]
+
+
+def _restored(sheets: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The twin of `restore_sheet`. Returns a row of uint64 for each of the sheets, which begin at `starts`."""
+    count, header_type = len(starts), KERNELS.struct("SheetHeader")
+    in_headers = starts[:, None] + np.arange(header_type.itemsize)
+    headers = sheets[in_headers].view(header_type)[:, 0]
+    planes = np.zeros((count, WORD_BYTES, 8, PLANE_BYTES), np.uint8)  # by byte of the word, bit of that byte, and lane
+    varies = np.unpackbits(headers["varying"].view(np.uint8), axis=1, bitorder="little").view(bool)
+    planes[varies.reshape(planes.shape[:3])] = np.delete(sheets, in_headers).reshape(-1, PLANE_BYTES)
+
+    bits = np.ascontiguousarray(planes.swapaxes(2, 3)).view(np.uint64)
+    for shift, mask in (7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0):  # as `transposed`
+        swapped = (bits ^ bits >> shift) & mask
+        bits ^= swapped | swapped << shift
+    words = np.ascontiguousarray(bits.view(np.uint8).reshape(count, WORD_BYTES, -1).swapaxes(1, 2)).view(np.uint64)
+    halves = (words ^ headers["first"][:, None]).reshape(count, -1)
+    summed = headers["has_differences"] != 0
+    halves[summed] = headers["start"][summed, None] + halves[summed].cumsum(axis=1)
+    return halves

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import pickle
 import posixpath
-import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +20,7 @@ from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from dgpuread import arguments, cuda
+from dgpuread.caching import locked_cache
 from dgpuread.cuda.transfer import download_to_file
 from dgpuread.encode.file import encode_file
 from dgpuread.encode.formats import FileFormat
@@ -41,7 +40,6 @@ _DEFAULTS = {"write_page_index": True, "write_page_checksum": True}  # where our
 
 T = TypeVar("T")
 logger = logging.getLogger("dgpuread")
-_deriving_format = threading.Lock()  # The files of a write start together, and only the first should derive its format.
 
 
 def check_options(schema: pa.Schema, options: Mapping[str, Any]) -> None:
@@ -66,8 +64,7 @@ def write_file(
         if foreign := options_only_pyarrow_has(options):
             logger.info("pyarrow writes %s on the host, because the GPU encoder lacks %s", path, ", ".join(foreign))
         else:
-            with _deriving_format:
-                file_format = _file_format(_FormatKey.of(table.schema, options, metadata))
+            file_format = _file_format(_FormatKey.of(table.schema, options, metadata))
             parts = encode_file(table.column_data, rows, file_format)
             try:
                 with created(filesystem, path) as file, contextlib.closing(parts):
@@ -151,7 +148,7 @@ class _FormatKey:
         )
 
 
-@functools.lru_cache(8)
+@locked_cache(8)  # The files of a write start together, and only the first should derive its format.
 def _file_format(key: _FormatKey) -> FileFormat:
     template = Template(empty_footer(key.schema, key.options, key.metadata))
     return FileFormat(key.schema.types, template, EncodeOptions.of(key.options))

@@ -6,6 +6,7 @@ import pytest
 
 import dgpuread as dgr
 from dgpuread.decode import allocation, batching, dictionaries, nesting
+from dgpuread.parquet.runs import groups_within
 from dgpuread.scan import chunk_source
 from tests.format.checks import assert_reads_as_pyarrow, read
 from tests.format.writer import written
@@ -78,4 +79,4 @@ def test_the_small_columns_of_a_wide_read_share_allocations_of_bounded_size(monk
     [([], []), ([3, 3, 9, 1], [[3, 3], [9], [1]]), ([9, 9, 2, 4], [[9], [9], [2, 4]])],
 )
 def test_groups_stay_within_their_limit_or_have_one_member(sizes, groups):
-    assert [sizes[group] for group in allocation.groups_within(sizes, 6)] == groups
+    assert [sizes[group] for group in groups_within(sizes, 6)] == groups

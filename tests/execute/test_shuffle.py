@@ -45,7 +45,7 @@ def test_small_pieces_are_doubled_if_a_join_only_shuffles_them(tmp_path, prepare
     with dask.config.set({strategy.MEMORY_SETTING: 8400 * strategy.PARTITIONS_IN_MEMORY}):
         frame = dgr.read_parquet(tmp_path / "k.parquet", blocksize=blocksize, device="cpu")
         merged = prepare(frame).merge(frame_of(2, k=np.arange(8000)), broadcast=False)
-        assert (frame.npartitions, merged.npartitions) == (8, 8)
+        assert (frame.npartitions, merged.npartitions) == (8, pieces)
         assert f"k.parquet  ({pieces} partitions)" in plan_of(merged)
         assert sorted(merged.k.to_arrow().to_pylist()) == list(range(8000))
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask.config
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from distributed.diskutils import WorkSpace
 
@@ -21,9 +22,10 @@ from dgpuread.execute import spill
 from dgpuread.execute.shuffle import concatenated, make_buckets
 from dgpuread.ops.rows.partition import partition
 from dgpuread.table.shards import Shard
+from dgpuread.write import parts as write_parts
 from tests.support import FLAT_TYPES, NESTED_TYPES, assert_same, random_table
 
-TABLE_BYTES, SPILLED_BYTES = 20 * 4096, 20 * (16 + 4096)
+TABLE_BYTES, SPILLED_BYTES = 20 * 4096, 20 * (48 + 4096)
 
 
 def numbers(seed):
@@ -200,3 +202,21 @@ def test_a_spill_file_that_was_cut_short_is_an_error(limits):
     limits()[0].write_bytes(b"short")
     with pytest.raises(OSError, match="cut short"):
         tables[0].to_arrow()
+
+
+def test_a_slow_write_on_many_threads_keeps_few_partitions_on_the_device(tmp_path, monkeypatch):
+    def slowly(table, *arguments):
+        writing.append(table.nbytes)
+        time.sleep(0.2)
+        most.append(sum(writing))
+        writing.pop()
+        return write_file(table, *arguments)
+
+    writing, most, write_file, source = [], [], write_parts.write_file, pa.concat_tables(map(numbers, range(16)))
+    pq.write_table(source, tmp_path / "k.parquet", row_group_size=len(source) // 16, use_dictionary=False)
+    monkeypatch.setattr(write_parts, "write_file", slowly)
+    frame = dgr.read_parquet(tmp_path / "k.parquet", blocksize=1, device="gpu")
+    with dask.config.set({"num_workers": 16, spill.MEMORY_SETTING: 14 * TABLE_BYTES}):
+        frame.to_parquet(tmp_path / "out")
+    assert 2 * TABLE_BYTES <= max(most) <= 14 * TABLE_BYTES / 4
+    assert dgr.read_table(tmp_path / "out", device="cpu").to_arrow().equals(source)

@@ -15,7 +15,7 @@ from dask.diagnostics import ProgressBar
 from dask.tokenize import tokenize
 
 import dgpuread as dgr
-from dgpuread.execute import lower, running
+from dgpuread.execute import admission, lower
 from dgpuread.expr.expressions import Operators
 from tests.frame.helpers import ROWS, task_names
 from tests.support import assert_same
@@ -88,7 +88,8 @@ def test_visualize_draws_the_tasks(cpu_df, monkeypatch):
     assert drawn == cpu_df.__dask_keys__()
 
 
-def test_few_tasks_hold_tables_at_once_however_many_threads_there_are(cpu_df, monkeypatch):
+@pytest.mark.parametrize("memory", ["8GiB", "7GiB"])
+def test_few_tasks_hold_tables_at_once_however_many_threads_there_are(df, device, memory, monkeypatch):
     inside, most, read_piece = set(), [], lower.read_piece
 
     def slow(*arguments):
@@ -99,8 +100,9 @@ def test_few_tasks_hold_tables_at_once_however_many_threads_there_are(cpu_df, mo
         return read_piece(*arguments)
 
     monkeypatch.setattr(lower, "read_piece", slow)
-    dgr.concat([cpu_df] * 3).compute(num_workers=12)
-    assert max(most) == running.CONCURRENT_TASKS
+    with dask.config.set({"dgpuread.device-memory": memory}):
+        dgr.concat([df] * 3).compute(num_workers=12)
+    assert max(most) == (2 if (device, memory) == ("gpu", "7GiB") else admission.CONCURRENT_TASKS)
 
 
 def test_a_task_that_runs_out_of_memory_beside_others_is_tried_again_alone(cpu_df, sales, monkeypatch):

@@ -58,11 +58,10 @@ def cut(table: Table, bounds: Sequence[int]) -> list[Table]:
         _parts("PLAIN", data + first_items, targets[:, :, DATA], sizes[:, :, DATA]),
         _parts("OFFSETS", offsets + 8 * first_rows, targets[:, :, OFFSETS], sizes[:, :, OFFSETS], shift=-first_items),
     )
-    has_bits = sizes[:, :, VALIDITY] > 0
-    ranges = _select(has_bits, source=validity, target=targets[:, :, VALIDITY], first_row=first_rows, rows=rows)
-    if count := int(has_bits.sum()):
-        uploaded = cuda.upload(KERNELS.array("BitRange", count, **ranges))
-        KERNELS.launch("cut_bitmaps", count, KERNELS.constant("THREADS"), uploaded)
+    if (has_bits := sizes[:, :, VALIDITY] > 0).any():
+        bits = {"source": validity, "target": targets[:, :, VALIDITY], "first_row": first_rows, "rows": rows}
+        ranges = _structs(KERNELS, "BitRange", has_bits, **bits)
+        KERNELS.launch("cut_bitmaps", len(ranges), KERNELS.constant("THREADS"), cuda.upload(ranges))
 
     fields = {**fields_of(replace(table)), "source": ShardSource(buffer)}
     places = zip(rows[:, 0].tolist(), shard_starts.tolist(), shard_bytes.tolist(), sizes, strict=True)
@@ -142,14 +141,15 @@ def _bitmap_bytes(rows: np.ndarray) -> np.ndarray:
     return (rows + 31) // 32 * 4
 
 
-def _select(mask: np.ndarray, **fields: np.ndarray | int) -> dict[str, np.ndarray]:
-    return {name: np.broadcast_to(values, mask.shape)[mask] for name, values in fields.items()}
+def _structs(module: cuda.Module, name: str, wanted: np.ndarray, **fields: Any) -> np.ndarray:
+    """A struct for each true cell of the matrix `wanted`. Each field is broadcast to that matrix."""
+    return module.array(name, wanted.shape, **fields)[wanted]
 
 
 def _parts(content: str, source: Any, target: Any, size: np.ndarray, shift: Any = 0, rows: Any = 0) -> np.ndarray:
     """The copies of one kind, as the `Part` structs of concat.cu. Those of no bytes are left out."""
-    fields = _select(size > 0, source=source, target=target, size=size, shift=shift, rows=rows)
-    return concat.KERNELS.array("Part", len(fields["size"]), content=concat.KERNELS.constant(content), **fields)
+    fields = {"source": source, "target": target, "size": size, "shift": shift, "rows": rows}
+    return _structs(concat.KERNELS, "Part", size > 0, content=concat.KERNELS.constant(content), **fields)
 
 
 def _copy_parts(*groups: np.ndarray) -> None:
