@@ -9,20 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgpuread.expr.instructions import Body, Instruction, compute, literal
-from dgpuread.table.column import storage_type
-from dgpuread.table.types import FLOAT64, INT256, bounds
+from dgpuread.table.types import FLOAT64, INT256, bounds, scale_of
 
 _EXACT_BELOW = 2**53  # A float64 holds every smaller integer.
 _EXACT_POWERS = range(23)  # It also holds these powers of ten.
 
 
-def _scale_of(dtype: pa.DataType) -> int:
-    return getattr(storage_type(dtype), "scale", 0)
-
-
 def exact_scale(dtype: pa.DataType) -> int:
     """As much of a type's scale as is applied exactly. That is all of it, for any decimal that Parquet can store."""
-    return min(max(_scale_of(dtype), 0), INT256.precision)
+    return min(max(scale_of(dtype), 0), INT256.precision)
 
 
 def _type_with(unit: pa.Scalar) -> pa.DataType:
@@ -48,7 +43,7 @@ _FROM_FLOAT = Body("decimals.cuh:float_to_decimal", _from_float_twin)
 
 def nearest_float(decimal: Instruction) -> Instruction:
     """The float64 that is nearest to a decimal."""
-    scale, exact = _scale_of(decimal.type), exact_scale(decimal.type)
+    scale, exact = scale_of(decimal.type), exact_scale(decimal.type)
     if bounds(decimal.type)[1] < _EXACT_BELOW and scale in _EXACT_POWERS:  # Only the division can round.
         return compute("div", Instruction("convert", FLOAT64, (decimal,)), 10.0**scale)
     result = _TO_FLOAT(FLOAT64, decimal, literal(10**exact, INT256))
@@ -57,6 +52,6 @@ def nearest_float(decimal: Instruction) -> Instruction:
 
 def nearest_count(number: Instruction, dtype: pa.DataType, failure: str) -> Instruction:
     """The integer, as an INT256, of the decimal of `dtype` that is nearest to a float64. Its range is not checked."""
-    scale, exact = _scale_of(dtype), exact_scale(dtype)
+    scale, exact = scale_of(dtype), exact_scale(dtype)
     number = number if scale == exact else compute("mul", number, 10.0 ** (scale - exact))
     return _FROM_FLOAT(INT256, number, literal(10**exact, INT256), failure=failure)

@@ -19,7 +19,7 @@ from dgpuread.scan.estimates import decoded_bytes
 from dgpuread.scan.requests import run
 from dgpuread.scan.rows import Rows
 from dgpuread.scan.scan import Scan
-from dgpuread.table.stats import ScanStats
+from dgpuread.table.stats import total_stats
 from dgpuread.table.table import Table
 
 # A part as large as one that ran out of memory is not tried. That limit grows by this factor with each part that fits.
@@ -111,7 +111,7 @@ def read_all(scan: Scan) -> Table:
     tables = list(read_in_parts(scan, [scan.rows], advice))
     if len(tables) == 1:
         return tables[0]
-    stats = sum((table.scan_stats for table in tables), ScanStats())
+    stats = total_stats([table.scan_stats for table in tables])
     empty = replace(tables[0], column_data=(), num_rows=sum(map(len, tables)), scan_stats=stats)
     parts = [list(column) for column in zip(*(table.column_data for table in tables), strict=True)]
     del tables

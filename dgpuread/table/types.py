@@ -105,16 +105,17 @@ def machine_type(dtype: pa.DataType) -> pa.DataType:
     return BYTES if group in TEXT else storage_type(dtype)
 
 
+def scale_of(dtype: pa.DataType) -> int:
+    """Returns a decimal's scale, and 0 for any other type."""
+    return getattr(storage_type(dtype), "scale", 0)
+
+
 def ticks(dtype: pa.DataType) -> Fraction:
     """Returns the integer that represents 1, or one second: 100 for decimal(9, 2), and 1000 for timestamp[ms]."""
     dtype = storage_type(dtype)
     if pa.types.is_date(dtype):
         return Fraction(1, SECONDS_A_DAY) if pa.types.is_date32(dtype) else Fraction(TICKS_PER_SECOND["ms"])
-    return (
-        Fraction(TICKS_PER_SECOND[dtype.unit])
-        if family(dtype) in TEMPORAL
-        else Fraction(10) ** getattr(dtype, "scale", 0)
-    )
+    return Fraction(TICKS_PER_SECOND[dtype.unit]) if family(dtype) in TEMPORAL else Fraction(10) ** scale_of(dtype)
 
 
 def bounds(dtype: pa.DataType) -> tuple[int, int]:
@@ -131,7 +132,7 @@ def bounds(dtype: pa.DataType) -> tuple[int, int]:
 
 def digits(dtype: pa.DataType) -> tuple[int, int]:
     """Returns how many digits an integer or decimal type has before the point, and how many after it."""
-    scale = getattr(storage_type(dtype), "scale", 0)
+    scale = scale_of(dtype)
     return len(str(bounds(dtype)[1])) - scale, scale
 
 

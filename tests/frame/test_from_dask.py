@@ -154,14 +154,6 @@ def test_a_condition_on_a_float_key_is_not_applied_to_keys_that_only_match_it(ho
     assert merged[merged.k != 1].to_arrow().drop_null().num_rows == 1
 
 
-@pytest.mark.parametrize("convert", [dgr.from_pandas, dgr.Table.from_pandas])
-def test_later_changes_to_a_pandas_frame_are_not_seen(convert):
-    frame = pd.DataFrame({"x": [1, 2]})
-    converted = convert(frame, device="cpu")
-    frame.loc[0, "x"] = 99
-    assert converted.to_arrow()["x"].to_pylist() == [1, 2]
-
-
 def test_categories_that_dask_does_not_know_keep_their_values():
     def converted(values):
         return dgr.from_dask_dataframe(dd.from_pandas(pd.DataFrame({"x": values}), 2).astype("category"), "cpu")

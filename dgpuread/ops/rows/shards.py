@@ -60,7 +60,7 @@ def cut(table: Table, bounds: Sequence[int]) -> list[Table]:
     )
     if (has_bits := sizes[:, :, VALIDITY] > 0).any():
         bits = {"source": validity, "target": targets[:, :, VALIDITY], "first_row": first_rows, "rows": rows}
-        ranges = _structs(KERNELS, "BitRange", has_bits, **bits)
+        ranges = KERNELS.array("BitRange", has_bits.shape, **bits)[has_bits]
         KERNELS.launch("cut_bitmaps", len(ranges), KERNELS.constant("THREADS"), cuda.upload(ranges))
 
     fields = {**fields_of(replace(table)), "source": ShardSource(buffer)}
@@ -141,15 +141,10 @@ def _bitmap_bytes(rows: np.ndarray) -> np.ndarray:
     return (rows + 31) // 32 * 4
 
 
-def _structs(module: cuda.Module, name: str, wanted: np.ndarray, **fields: Any) -> np.ndarray:
-    """A struct for each true cell of the matrix `wanted`. Each field is broadcast to that matrix."""
-    return module.array(name, wanted.shape, **fields)[wanted]
-
-
 def _parts(content: str, source: Any, target: Any, size: np.ndarray, shift: Any = 0, rows: Any = 0) -> np.ndarray:
     """The copies of one kind, as the `Part` structs of concat.cu. Those of no bytes are left out."""
     fields = {"source": source, "target": target, "size": size, "shift": shift, "rows": rows}
-    return _structs(concat.KERNELS, "Part", size > 0, content=concat.KERNELS.constant(content), **fields)
+    return concat.KERNELS.array("Part", size.shape, content=concat.KERNELS.constant(content), **fields)[size > 0]
 
 
 def _copy_parts(*groups: np.ndarray) -> None:
