@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(config, items):
 def sanitize(tool, arguments, log_folder=""):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(REPORT_EXIT_STATUS), "--print-limit", "50"]
     command += ["--show-backtrace", "device"]  # Host backtraces would keep Python's frames and buffers alive.
+    if tool == "initcheck":  # While several threads have kernels queued, it misses writes to new allocations.
+        command += ["--force-blocking-launches"]
     command += ["--target-processes", "application-only", sys.executable, "-m", *arguments]
     environment = {**os.environ, "DGPUREAD_POOL": "0", launches.VARIABLE: str(log_folder)}
     return subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
