@@ -40,6 +40,12 @@ _OPERATORS: dict[type, Any] = {
 }
 
 
+@functools.cache
+def source_file(name: str) -> str:
+    """The text of a file of the package. Most modules include the same few headers."""
+    return (PACKAGE / name).read_text()
+
+
 def expand_includes(source: str, name: str, seen: set[str] | None = None) -> str:
     """`source` with each `#include "layer/file.cuh"` replaced by that file of the package.
 
@@ -52,7 +58,7 @@ def expand_includes(source: str, name: str, seen: set[str] | None = None) -> str
             return ""
         included.add(match[1])
         line = source.count("\n", 0, match.start()) + 2
-        return f'{expand_includes((PACKAGE / match[1]).read_text(), match[1], included)}\n#line {line} "{name}"'
+        return f'{expand_includes(source_file(match[1]), match[1], included)}\n#line {line} "{name}"'
 
     return f'#line 1 "{name}"\n{_INCLUDE.sub(replace, source)}'
 

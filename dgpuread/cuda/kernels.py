@@ -8,13 +8,13 @@ import struct
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dgpuread.caching import locked_cache
 from dgpuread.cuda import compiler, driver, profile
-from dgpuread.cuda.declarations import PACKAGE, Declarations, expand_includes
+from dgpuread.cuda.declarations import Declarations, expand_includes, source_file
 from dgpuread.cuda.memory import Buffer
 from dgpuread.cuda.structs import check_fields, packer
 
@@ -43,7 +43,7 @@ class Module:
 
     @functools.cached_property
     def source(self) -> str:
-        return expand_includes(Path(PACKAGE, self.name).read_text() if self._text is None else self._text, self.name)
+        return expand_includes(source_file(self.name) if self._text is None else self._text, self.name)
 
     @functools.cached_property
     def _declarations(self) -> Declarations:
@@ -116,7 +116,7 @@ def launch_per_item(module: Module, kernel: str, items: int, *arguments: Argumen
     module.launch(kernel, blocks_for(items, threads), threads, *arguments)
 
 
-@functools.cache
+@locked_cache()
 def load_together(modules: frozenset[Module]) -> None:
     """Load the modules on a thread each. With no cached kernels, that takes a third of the time of loading in turn."""
     with ThreadPoolExecutor(len(modules)) as pool:

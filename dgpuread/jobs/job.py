@@ -24,6 +24,7 @@ from dgpuread.jobs.report import Report, listed, now
 from dgpuread.jobs.unreadable import page_checks
 from dgpuread.jobs.workers import Workers, planning_for
 from dgpuread.scan.unreadable import UNREADABLE
+from dgpuread.table.stats import total_stats
 from dgpuread.write import output
 from dgpuread.write.folder import Folder
 from dgpuread.write.manifest import Document
@@ -178,7 +179,6 @@ class Job:
             for partition in self.workers.compute("compute", tasks) if missing else ():
                 written.append(partition)
                 report.parts["written"] += 1
-                report.stats += partition.stats
                 report.write_seconds += partition.seconds
             with report.timing("publish"), signals.deferred():
                 return target.publish(frame.schema, written)
@@ -186,6 +186,8 @@ class Job:
             if not isinstance(error, ConflictError):
                 error.add_note("finished parts are kept for --resume")
             raise
+        finally:
+            report.stats = total_stats([report.stats, *(each.stats for each in written[len(finished) :])])
 
 
 def _changed(folder: Folder, what: str) -> Error:

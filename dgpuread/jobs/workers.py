@@ -29,7 +29,7 @@ from dgpuread.jobs.progress import progress
 from dgpuread.jobs.report import Report
 from dgpuread.plan.strategy import MEMORY_SETTING, planned_memory
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 STATUS_SECONDS = 0.5
 CLOSING_SECONDS = 10  # how long to wait for an answer at the end of a job, when the cluster may be broken
 # Dask warns that a large graph may hold data. Ours holds none, and only grows with the number of files.
@@ -176,10 +176,10 @@ class Workers:
                 pending = as_completed(client.get(tasks.graph, tasks.keys, sync=False, retries=self.retries))
             try:
                 while not pending.is_empty():
+                    time.sleep(POLL_SECONDS)
                     next(watch)
                     for bundle in client.gather(pending.next_batch(block=False)):
                         yield from bundle
-                    time.sleep(POLL_SECONDS)
             except OutOfMemoryError as error:
                 error.add_note("here that means a larger --device-budget, a smaller --blocksize or fewer --columns")
                 raise

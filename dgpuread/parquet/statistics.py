@@ -63,8 +63,13 @@ class Claims:
 
 
 def is_true(mask: pa.Array) -> np.ndarray:
-    """Converts a boolean array to NumPy, with False for null."""
-    return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
+    """Converts a boolean array to NumPy, with False for null.
+
+    pyarrow's `to_numpy` and `fill_null` would import pandas, which takes far longer than planning a join.
+    """
+    known = pc.and_kleene(mask, mask.is_valid()) if mask.null_count else mask
+    bits = np.frombuffer(known.buffers()[1] or b"", np.uint8)
+    return np.unpackbits(bits, count=known.offset + len(known), bitorder="little")[known.offset :].view(bool)
 
 
 def leaf_type(node: Node) -> pa.DataType:

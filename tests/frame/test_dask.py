@@ -10,6 +10,7 @@ from pathlib import Path
 
 import dask
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from dask.diagnostics import ProgressBar
 from dask.tokenize import tokenize
@@ -133,6 +134,15 @@ def test_a_users_function_may_compute_in_turn(cpu_df):
 def test_importing_the_package_does_not_import_dask():
     script = "import sys, dgpuread; assert 'dask' not in sys.modules; dgpuread.DataFrame"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'distributed' not in sys.modules"], check=True)
+
+
+def test_planning_a_join_does_not_import_pandas(tmp_path):
+    pq.write_table(pa.table({"key": range(100)}), tmp_path / "keys.parquet", row_group_size=1)
+    script = (
+        "import sys, dgpuread as dgr; keys = dgr.read_parquet(sys.argv[1], blocksize=100);"
+        " assert keys.merge(keys, on='key').npartitions > 1; assert 'pandas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
 def test_the_reference_has_every_public_name():
