@@ -187,7 +187,7 @@ class Job:
                 error.add_note("finished parts are kept for --resume")
             raise
         finally:
-            report.stats = total_stats([report.stats, *(each.stats for each in written[len(finished) :])])
+            report.stats = total_stats([each.stats for each in written[len(finished) :]])
 
 
 def _changed(folder: Folder, what: str) -> Error:

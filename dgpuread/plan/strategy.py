@@ -50,6 +50,7 @@ class _Chooser:
     def __init__(self, memory: int) -> None:
         self.partition_bytes = max(1, memory // PARTITIONS_IN_MEMORY)
         self.whole_table_bytes = memory // WHOLE_TABLES_IN_MEMORY
+        self.has_small_memory = memory < SMALL_MEMORY_BYTES
         self.own_joins: set[Node] = set()  # the shuffled joins that this pass chose, and so may still change
         self.own_scans: set[Node] = set()  # likewise the scans that it cut into partitions of the usual size
 
@@ -100,7 +101,7 @@ class _Chooser:
 
         So do the buckets. That is safe because fewer tasks run at a time in so small a memory (execute/admission.py).
         """
-        if node in self.own_scans and isinstance(node, plan.Scan) and self.partition_bytes < SMALL_PIECE_BYTES:
+        if node in self.own_scans and isinstance(node, plan.Scan) and self.has_small_memory:
             return _cut(node, min(2 * self.partition_bytes, SMALL_PIECE_BYTES))
         if isinstance(node, plan.Filter) or (isinstance(node, plan.Project) and node.only_selects):
             return node.with_inputs([self._in_larger_pieces(node.input)])

@@ -14,7 +14,7 @@ from dgpuread.expr.instructions import Body, Instruction, choose, compute, liter
 from dgpuread.expr.registry import Operand, function
 from dgpuread.expr.twins import by_numpy
 from dgpuread.table import types
-from dgpuread.table.types import NUMBERS, bounds, family, ticks
+from dgpuread.table.types import NUMBERS, bounds, family, scale_of, ticks
 
 _MAX_DECIMALS = 308  # of the largest power of ten that a float64 holds
 
@@ -38,7 +38,7 @@ def _round(x: Operand, decimals: int = 0) -> Instruction:
     value = x.value(NUMBERS)
     if family(value.type) == "float":
         return _round_float(computable(value), decimals)
-    dropped = getattr(value.type, "scale", 0) - decimals
+    dropped = scale_of(value.type) - decimals
     if dropped <= 0 or family(value.type) == "bool":
         return value
     greatest = bounds(value.type)[1]

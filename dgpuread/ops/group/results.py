@@ -15,7 +15,7 @@ from dgpuread.ops.group.distinct import Groups
 from dgpuread.ops.group.states import DIGITS, host_words, sum_words, top_levels
 from dgpuread.table.column import AnyColumn, DeviceColumn, bitmap_bytes, item_width
 from dgpuread.table.dispatch import or_on_cpu
-from dgpuread.table.types import bounds
+from dgpuread.table.types import bounds, scale_of
 
 KERNELS = cuda.Module("ops/group/results.cu")
 
@@ -49,7 +49,7 @@ class Result:
     @property
     def divisor(self) -> float:
         """What a stored integer of the source is divided by to give its value."""
-        return float(10 ** getattr(self.source.type, "scale", 0))
+        return float(10 ** scale_of(self.source.type))
 
     @property
     def unit(self) -> int:
