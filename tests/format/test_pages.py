@@ -239,3 +239,13 @@ def test_checksums_are_verified_unless_turned_off(device, version, codec):
     assert_same(read(bytes(file), device, verify_checksums=False), pq.read_table(pa.BufferReader(bytes(file))))
     with pytest.raises(dgr.CorruptFileError, match=r"checksum|CRC"):
         read(bytes(file), device)
+
+
+def test_the_checksum_of_a_page_of_any_length_matches_pyarrows(device):
+    """The lengths lie around those at which a warp loads rows together, and at which a second warp starts."""
+    lengths = [*range(9), *range(1016, 1030), *range(1140, 1285, 3), *range(65526, 65540), 66700]
+    rng = np.random.default_rng(0)
+    schema = pa.schema([pa.field("x", pa.binary(), nullable=False)])
+    table = pa.table([[rng.bytes(length) for length in lengths]], schema=schema)
+    options = {"compression": "none", "use_dictionary": False, "row_group_size": 1}
+    assert_same(read(written(table, write_page_checksum=True, **options), device), table)
